@@ -1,0 +1,1 @@
+"""A Celery beat scheduler on SQL."""

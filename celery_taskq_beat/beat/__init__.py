@@ -1,0 +1,1 @@
+"""The beat process: a Celery adapter around the tick."""

@@ -1,0 +1,5 @@
+"""The `celery taskq` commands."""
+
+import click
+
+taskq = click.Group("taskq")

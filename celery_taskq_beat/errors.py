@@ -1,0 +1,84 @@
+"""Every error the package raises, and the helpers that word them."""
+
+from collections.abc import Iterable
+
+
+class TaskqError(Exception):
+    """The base of all errors of this package."""
+
+
+class InvalidInput(TaskqError, ValueError):
+    """A value given by the caller cannot be used. Nothing was stored."""
+
+
+class ConfigurationError(InvalidInput):
+    """A `taskq_*` setting, or the way the app is set up, cannot be used."""
+
+
+class UnknownActor(InvalidInput):
+    """The app has no task of that name."""
+
+
+class ScheduleExists(InvalidInput):
+    """The `(actor, name)` is taken."""
+
+
+class ScheduleOwnedByCode(InvalidInput):
+    """The schedule is declared in code, so only code may edit or delete it."""
+
+
+class NotFound(InvalidInput, LookupError):
+    """No such schedule or fire."""
+
+
+class UnreadablePayload(TaskqError):
+    """Stored arguments cannot be decrypted or decoded."""
+
+
+class FactoryFailed(TaskqError):
+    """A payload factory gave no usable payload."""
+
+
+class StoreError(TaskqError):
+    """The store cannot be used."""
+
+
+class StoreUnavailable(StoreError):
+    """The database did not answer, or refused. Trying again may help."""
+
+
+class StoreNotReady(StoreError):
+    """The store is missing, not migrated, too new, unused or another app's."""
+
+
+class Refused(TaskqError):
+    """Admission turned a call away."""
+
+
+class SingletonCollision(Refused):
+    """A fire of this singleton actor is pending or running."""
+
+
+class MaxPendingExceeded(Refused):
+    """The actor has as many fires waiting as its cap allows."""
+
+
+class OverlapRefused(Refused):
+    """The schedule's previous fire is unfinished, and its `overlap` forbids another."""
+
+
+def quoted(value: object, limit: int = 80) -> str:
+    """A value as an error message shows it: escaped and short."""
+    text = repr(value)
+    return text if len(text) <= limit else f"{text[: limit - 3]}..."
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the closest known word, with a leading space, or nothing."""
+    import difflib
+
+    by_lower = {candidate.lower(): candidate for candidate in known}
+    word = word.strip().lower()
+    matches = [name for name in by_lower if name.endswith(f".{word}")]
+    matches = matches or difflib.get_close_matches(word, by_lower, n=1)
+    return f" Did you mean {by_lower[matches[0]]!r}?" if matches else ""

@@ -1,0 +1,30 @@
+"""The message headers that tie a task to its fire."""
+
+from typing import Any
+
+from celery_taskq_beat.model import NewFire
+
+FIRE = "taskq_fire"
+COPY = "taskq_copy"
+SLOT = "taskq_slot"
+SOURCE = "taskq_source"
+NAME = "taskq_name"
+RUN_KEY = "taskq_run_key"
+SCHEDULE_ID = "cron_schedule_id"
+FROM_BEAT = "celery_beat_task"  # Celery's own
+
+
+def headers_of(fire: NewFire, copy: int) -> dict[str, Any]:
+    headers: dict[str, Any] = {
+        FIRE: fire.id,
+        COPY: copy,
+        SLOT: fire.slot.isoformat(),
+        SOURCE: fire.source,
+    }
+    if fire.schedule_id is not None:
+        headers[SCHEDULE_ID] = fire.schedule_id
+        headers[NAME] = fire.name
+        headers[FROM_BEAT] = True
+    elif fire.run_key is not None:
+        headers[RUN_KEY] = fire.run_key
+    return headers

@@ -1,0 +1,143 @@
+"""The words that every layer shares. Every `datetime` here is aware and in UTC."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any, Literal, NamedTuple, Protocol
+
+# `cron` joins the two day fields with OR, `crontab` with AND. `relative` is an interval floored
+# to its unit. `local` is a schedule object that only the beat that declares it can evaluate.
+Kind = Literal["cron", "crontab", "interval", "relative", "rrule", "local"]
+DstStrategy = Literal["auto", "skip", "firstof", "allof"]
+CatchUp = Literal["all", "latest", "none"]
+Overlap = Literal["allow", "skip", "buffer_one", "buffer_all", "cancel_other"]
+Owner = Literal["code", "operator"]
+DisabledBy = Literal["code", "operator", "auto"]
+ScheduleState = Literal["enabled", "disabled", "retired", "finished"]
+Source = Literal["schedule", "once", "manual", "backfill", "call"]
+FireState = Literal[
+    "unsent", "sent", "running", "retrying", "succeeded", "failed", "revoked", "expired", "lost"
+]
+SkipReason = Literal["missed", "overlap", "singleton", "max_pending", "operator", "duplicate"]
+
+UNFINISHED: tuple[FireState, ...] = ("unsent", "sent", "running", "retrying")
+# A fire in one of these states gives up its idempotency and identity keys, and may be resent.
+UNSUCCESSFUL: tuple[FireState, ...] = ("failed", "lost")
+
+# A sender starts no message after SEND_WINDOW and waits BROKER_TIMEOUT for an answer, so it has
+# stopped before its SEND_LEASE lets another beat send the next copy.
+SEND_WINDOW = timedelta(seconds=4)
+BROKER_TIMEOUT = timedelta(seconds=5)
+SEND_LEASE = timedelta(seconds=10)
+RUN_RENEWAL = timedelta(seconds=5)
+RUN_LEASE = timedelta(seconds=30)
+HEARTBEAT = timedelta(seconds=5)
+BEAT_LEASE = timedelta(seconds=30)
+
+
+class Clock(Protocol):
+    """Stands in for the database's clock, and for elapsed time, in tests."""
+
+    def now(self) -> datetime: ...
+
+    def monotonic(self) -> float: ...
+
+
+class Timing(NamedTuple):
+    """Everything that decides a schedule's slots. Equal timings share their planning."""
+
+    kind: Kind
+    expression: str  # for an interval, its seconds
+    timezone: str = "UTC"
+    dst_strategy: DstStrategy = "auto"
+    anchor: datetime | None = None  # where an interval, or an RRULE with no DTSTART, counts from
+    start_at: datetime | None = None  # inclusive
+    end_at: datetime | None = None  # inclusive
+    exclude: tuple[str, ...] = ()  # ISO dates and cron expressions, in local time
+    seed: str = ""  # the identity, and only where an expression holds `H`
+
+
+class Call(NamedTuple):
+    """What a fire sends: one task's arguments and options, or a canvas."""
+
+    actor: str
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    options: Mapping[str, Any]
+    canvas: Mapping[str, Any] | None = None  # a chain, group or chord, as Celery's own dict
+
+
+class NewFire(NamedTuple):
+    """A fire as it is first written. The fields are columns of the fires table."""
+
+    id: str
+    task_id: str
+    actor: str
+    source: Source
+    slot: datetime  # the schedule's slot, the one-off's `run_at`, or the time of the call
+    due_at: datetime  # the slot plus its jitter
+    payload: bytes | None
+    schedule_id: int | None = None
+    name: str | None = None
+    run_key: str | None = None
+    identity_key: str | None = None
+    unique_until: datetime | None = None
+    idempotency_key: str | None = None
+    tags: tuple[str, ...] = ()
+
+
+class Outgoing(NamedTuple):
+    """One numbered copy of a fire, ready for the broker."""
+
+    fire: NewFire
+    copy: int
+    call: Call
+
+
+class Policy(NamedTuple):
+    """An actor's admission rules."""
+
+    singleton: bool = False
+    max_pending: int | None = None
+    unique_for: timedelta | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Fire:
+    """One decision to run a task, as history has it."""
+
+    id: str
+    task_id: str
+    actor: str
+    name: str | None
+    schedule_id: int | None
+    source: Source
+    state: FireState
+    slot: datetime
+    due_at: datetime
+    run_key: str | None
+    identity_key: str | None
+    idempotency_key: str | None
+    tags: tuple[str, ...]
+    copy: int
+    created_at: datetime
+    sent_at: datetime | None
+    started_at: datetime | None
+    finished_at: datetime | None
+    retries: int
+    worker: str | None
+    error: str | None
+
+
+class Skip(NamedTuple):
+    """Slots, or a one-off, that did not fire, and why."""
+
+    actor: str
+    name: str | None
+    schedule_id: int | None
+    run_key: str | None
+    slot: datetime  # the first of them
+    reason: SkipReason
+    slots: int = 1
+    partial: bool = False  # counting was cut short: there were at least this many
+    detail: str | None = None

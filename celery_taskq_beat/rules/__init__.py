@@ -1,0 +1,1 @@
+"""Pure rules: no database, broker or clock. Time is an argument."""

@@ -1,0 +1,145 @@
+"""What one Celery app's calls share: its settings, store and codec."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import cached_property
+from typing import Any
+from weakref import WeakSet
+
+from celery import Celery, current_app
+
+from celery_taskq_beat.codec import Codec
+from celery_taskq_beat.errors import ConfigurationError, StoreNotReady
+from celery_taskq_beat.model import Clock
+from celery_taskq_beat.settings import URL_VARIABLE, read_settings
+from celery_taskq_beat.store import beats, schema
+from celery_taskq_beat.store.borrowed import executor_of
+from celery_taskq_beat.store.database import Database, masked, parse_url
+from celery_taskq_beat.store.link import Link
+
+ABANDONED_AFTER = timedelta(minutes=5)
+_ATTRIBUTE = "_taskq_runtime"
+
+
+class Runtime:
+    """Building one does no I/O. With a `clock`, the app is under a manual beat."""
+
+    def __init__(
+        self,
+        app: Celery,
+        *,
+        schedule_filename: str | None = None,
+        url: str | None = None,
+        clock: Clock | None = None,
+    ) -> None:
+        self.app = app
+        self.settings = read_settings(app)
+        self.clock = clock
+        self.monotonic = clock.monotonic if clock else time.monotonic
+        url = url or self.settings.url
+        self.is_shared = url is not None
+        default_file = f"{schedule_filename or app.conf.beat_schedule_filename}.sqlite3"
+        self._url = (
+            parse_url(url)
+            if url
+            else parse_url("sqlite:///file").set(database=os.path.abspath(default_file))
+        )
+        self._made_from = _configuration(app)
+        self._is_ready = False
+        self._ready_engines: WeakSet[Any] = WeakSet()
+        self.database = self.new_database(timeout=30)
+        if self.database.file and self.settings.schema and not clock:
+            raise ConfigurationError(
+                f"taskq_schema is {self.settings.schema!r}, but SQLite has no schemas. "
+                "Remove it, or set taskq_url to a database server."
+            )
+
+    @classmethod
+    def of(cls, app: Celery | None = None) -> "Runtime":
+        """The app's runtime, made anew if its settings have changed."""
+        app = app or current_app._get_current_object()
+        runtime: Runtime | None = getattr(app, _ATTRIBUTE, None)
+        if runtime is None or (not runtime.clock and runtime._made_from != _configuration(app)):
+            runtime = cls(app).install()
+        return runtime
+
+    def install(self) -> "Runtime":
+        setattr(self.app, _ATTRIBUTE, self)
+        return self
+
+    def uninstall(self) -> None:
+        setattr(self.app, _ATTRIBUTE, None)
+        self.database.close()
+
+    @cached_property
+    def codec(self) -> Codec:
+        return Codec(self.app, self.settings)
+
+    def new_database(self, timeout: float) -> Database:
+        """The same store, on a pool of its own that waits `timeout` seconds for an answer."""
+        is_scratch_file = self.clock and self._url.get_backend_name() == "sqlite"
+        return Database(
+            self._url,
+            schema=None if is_scratch_file else self.settings.schema,
+            engine_options=None if is_scratch_file else self.settings.engine_options,
+            timeout=timeout,
+            clock=self.clock,
+        )
+
+    @contextmanager
+    def reading(self, connection: object = None) -> Iterator[Link]:
+        """A link on the caller's connection, else on ours with no transaction."""
+        with self._linked(connection, self.database.connect) as link:
+            yield link
+
+    @contextmanager
+    def writing(
+        self, connection: object = None, *, one_statement: bool = False, patient: bool = False
+    ) -> Iterator[Link]:
+        """A link inside the caller's transaction, else inside one that commits at the end."""
+        database = self.database
+        own = database.connect if one_statement else lambda: database.transaction(patient=patient)
+        with self._linked(connection, own) as link:
+            if not self.is_shared and connection is None:
+                self._require_a_beat(link)
+            yield link
+
+    def require_shared(self, feature: str) -> None:
+        if not self.is_shared:
+            raise ConfigurationError(
+                f"{feature} needs workers that share the store with beat. "
+                "Set taskq_url to a database that all of them reach."
+            )
+
+    @contextmanager
+    def _linked(self, connection: object, own: Any) -> Iterator[Link]:
+        if connection is None:
+            if not self._is_ready or (self.database.file and not self.database.file.exists()):
+                schema.inspect(self.database).require_ready(str(self.database))
+                self._is_ready = True
+            with own() as link:
+                yield link
+            return
+        executor = executor_of(connection)
+        link = self.database.borrow(executor)
+        if executor.engine not in self._ready_engines:
+            where = f"the given connection ({masked(executor.engine.url)})"
+            schema.read_state(link).require_ready(where)
+            self._ready_engines.add(executor.engine)
+        yield link
+
+    def _require_a_beat(self, link: Link) -> None:
+        if not beats.used_within(link, ABANDONED_AFTER):
+            raise StoreNotReady(
+                f"No beat has used the default store at {self.database} for five minutes, so "
+                "nothing would read this. Start beat there, or set taskq_url to the store it uses."
+            )
+
+
+def _configuration(app: Celery) -> tuple[object, ...]:
+    """A quick stand-in for the settings, to notice that a program has changed them."""
+    changed = [item for item in app.conf.changes.items() if "taskq_" in item[0].lower()]
+    return (changed, os.environ.get(URL_VARIABLE))

@@ -1,0 +1,97 @@
+"""The `taskq_*` settings of a Celery app, checked."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from celery import Celery
+
+from celery_taskq_beat import values
+from celery_taskq_beat.errors import ConfigurationError, InvalidInput, nearest
+
+PREFIX = "taskq_"
+URL_VARIABLE = "TASKQ_URL"
+
+
+def _url(name: str, value: Any) -> str | None:
+    if hasattr(value, "render_as_string"):
+        return str(value.render_as_string(hide_password=False))
+    if not isinstance(value, str):
+        raise InvalidInput(f"{name} is a {type(value).__name__}. Give a database URL as text.")
+    return value.strip() or None
+
+
+def _mapping(name: str, value: object) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise InvalidInput(f"{name} is a {type(value).__name__}. Give a dict.")
+    return dict(value)
+
+
+def _keys(name: str, value: object) -> tuple[str, ...]:
+    given = value.decode() if isinstance(value, bytes) else value
+    given = given.split(",") if isinstance(given, str) else given
+    if not isinstance(given, Iterable):
+        raise InvalidInput(f"{name} is a {type(value).__name__}. Give a list of Fernet keys.")
+    return tuple((key.decode() if isinstance(key, bytes) else str(key)).strip() for key in given)
+
+
+def _setting(default: Any, read: Callable[[str, Any], Any]) -> Any:
+    return field(default_factory=lambda: default, metadata={"read": read}, repr=False)
+
+
+_period = partial(values.duration, positive=True)
+_positive = partial(values.count, least=1)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Each field is the setting of that name after `taskq_`."""
+
+    url: str | None = _setting(None, _url)
+    schema: str | None = _setting(None, values.key)
+    engine_options: Mapping[str, Any] = _setting({}, _mapping)
+    auto_migrate: bool = _setting(True, values.flag)
+    tick_interval: timedelta = _setting(timedelta(seconds=1), _period)
+    tick_deadline: timedelta = _setting(timedelta(seconds=5), _period)
+    payload_factory_timeout: timedelta = _setting(timedelta(seconds=5), _period)
+    factory_concurrency: int = _setting(8, _positive)
+    retry_delay: timedelta = _setting(timedelta(seconds=30), _period)
+    auto_disable_threshold: int = _setting(3, _positive)
+    pending_timeout: timedelta = _setting(timedelta(hours=1), _period)
+    history_retention: timedelta = _setting(timedelta(days=7), _period)
+    max_payload_size: int = _setting(1024 * 1024, _positive)
+    encryption_keys: tuple[str, ...] = _setting((), _keys)
+
+
+def read_settings(app: Celery) -> Settings:
+    readers = {setting.name: setting.metadata["read"] for setting in fields(Settings)}
+    found: dict[str, Any] = {}
+    for name, spelling, value in _given(app):
+        if name not in readers:
+            before = spelling[: len(spelling) - len(name)]
+            known = (before + (each.upper() if spelling.isupper() else each) for each in readers)
+            raise ConfigurationError(
+                f"The setting {spelling!r} is unknown.{nearest(spelling, known) or ' Remove it.'}"
+            )
+        if value is not None and name not in found:
+            try:
+                found[name] = readers[name](spelling, value)
+            except InvalidInput as error:
+                raise ConfigurationError(str(error)) from None
+    if not found.get("url"):
+        found["url"] = _url(URL_VARIABLE, os.environ.get(URL_VARIABLE, ""))
+    return Settings(**found)
+
+
+def _given(app: Celery) -> Iterable[tuple[str, str, object]]:
+    """The name, spelling and value of each `taskq_*` key, strongest source first."""
+    namespace = f"{app.namespace.rstrip('_').lower()}_" if app.namespace else ""
+    app.conf.get("timezone")  # Celery loads its configuration at the first look-up.
+    for source in app.conf.maps:
+        for spelling in list(source):
+            name = str(spelling).lower().removeprefix(namespace)
+            if name.startswith(PREFIX):
+                yield name.removeprefix(PREFIX), spelling, source[spelling]

@@ -1,0 +1,78 @@
+"""Beats' heartbeats, and the fingerprints of their declarations."""
+
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from sqlalchemy import Executable, exists, or_, select
+
+from celery_taskq_beat.model import BEAT_LEASE
+from celery_taskq_beat.store.link import Link
+from celery_taskq_beat.store.tables import beats, fingerprints, store
+
+
+class LiveBeat(NamedTuple):
+    id: str
+    fingerprint: str
+    started_at: datetime
+    seen_at: datetime
+    youth: int  # higher for a fingerprint that was first seen later
+
+
+class Tenancy(NamedTuple):
+    app: str | None
+    fingerprint: str | None
+
+
+def read_tenancy(link: Link, *, lock: bool = False) -> Tenancy:
+    """Whose store this is, and which declarations it holds. The lock is reconciling's."""
+    query = select(store.c.app, store.c.fingerprint)
+    return Tenancy(*link.execute(query.with_for_update() if lock else query).one())
+
+
+def write_tenancy(link: Link, tenancy: Tenancy) -> None:
+    link.execute(store.update().values(tenancy._asdict()))
+
+
+def remember_fingerprint(link: Link, fingerprint: str) -> None:
+    insert = link.dialect.upsert(fingerprints, ["fingerprint"])
+    link.execute(insert.values(fingerprint=fingerprint, first_seen_at=link.clock()))
+
+
+def heartbeat(link: Link, beat_id: str, fingerprint: str) -> None:
+    link.execute(link.prepared(_heartbeat), {"id": beat_id, "fingerprint": fingerprint})
+
+
+def _heartbeat(link: Link) -> Executable:
+    insert = link.dialect.upsert(beats, ["id"], lambda new: {"seen_at": new.seen_at})
+    return insert.values(started_at=link.clock(), seen_at=link.clock())
+
+
+def live(link: Link) -> list[LiveBeat]:
+    return [LiveBeat(*row) for row in link.execute(link.prepared(_live))]
+
+
+def _live(link: Link) -> Executable:
+    return (
+        select(beats, fingerprints.c.id)
+        .join(fingerprints, fingerprints.c.fingerprint == beats.c.fingerprint)
+        .where(beats.c.seen_at > link.clock(-BEAT_LEASE))
+        .order_by(beats.c.id)
+    )
+
+
+def leave(link: Link, beat_id: str) -> None:
+    link.execute(beats.delete().where(beats.c.id == beat_id))
+    link.execute(store.update().values(vacated_at=link.clock()))
+
+
+def forget_dead(link: Link) -> None:
+    link.execute(beats.delete().where(beats.c.seen_at < link.clock(-timedelta(days=1))))
+
+
+def used_within(link: Link, period: timedelta) -> bool:
+    return bool(link.execute(link.prepared(_used_within, period)).first())
+
+
+def _used_within(link: Link, period: timedelta) -> Executable:
+    seen = exists().where(beats.c.seen_at > link.clock(-period))
+    return select(store.c.id).where(or_(store.c.vacated_at > link.clock(-period), seen))

@@ -1,0 +1,173 @@
+"""Opens connections and transactions on the store's database."""
+
+import os
+import re
+import time
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
+
+from celery_taskq_beat.errors import ConfigurationError, StoreUnavailable, nearest
+from celery_taskq_beat.model import Clock
+from celery_taskq_beat.store.dialects import DIALECTS
+from celery_taskq_beat.store.link import Executor, Link
+
+_SYNONYMS = {"postgres": "postgresql", "sqlite3": "sqlite"}
+_DRIVERS = {"postgresql": "psycopg", "mysql": "pymysql", "mariadb": "pymysql", "sqlite": "pysqlite"}
+_ASYNC_DRIVERS = {"asyncpg", "psycopg_async", "aiosqlite", "asyncmy", "aiomysql"}
+_EXTRAS = {"postgresql": "postgres", "mysql": "mysql", "mariadb": "mysql"}
+_PING_AFTER_SECONDS = 2
+
+
+def parse_url(text: str, setting: str = "taskq_url") -> URL:
+    """A URL with a blocking driver. Errors never repeat the text, which may hold a password."""
+    try:
+        url = make_url(text)
+    except (exc.ArgumentError, ValueError):
+        raise ConfigurationError(
+            f"{setting} is not a database URL. Write it like "
+            "'postgresql://user:password@host:5432/name' or 'sqlite:///path/to/file'."
+        ) from None
+    if "@" in f"{url.host}" or (url.password and "@" in f"{url.database}"):
+        raise ConfigurationError(f"The password in {setting} holds an '@'. Write it as '%40'.")
+    backend, _, driver = url.drivername.lower().partition("+")
+    backend = _SYNONYMS.get(backend, backend)
+    if backend not in _DRIVERS:
+        raise ConfigurationError(
+            f"{setting} names the database {backend!r}.{nearest(backend, _DRIVERS)} "
+            f"Choose from: {', '.join(_DRIVERS)}."
+        )
+    if backend == "sqlite":
+        if url.database in (None, "", ":memory:"):
+            raise ConfigurationError(
+                f"{setting} names no file, so nothing would last. Write 'sqlite:///path/to/file'."
+            )
+        url = url.set(database=str(Path(str(url.database)).expanduser().absolute()))
+    if not driver or driver in _ASYNC_DRIVERS:
+        driver = _DRIVERS[backend]
+    return url.set(drivername=f"{backend}+{driver}")
+
+
+def masked(url: URL) -> str:
+    """The URL as people may see it."""
+    if url.get_backend_name() == "sqlite":
+        return str(url.database)
+    secret = {name: "***" for name in url.query if re.search("pass|pwd|secret|token", name, re.I)}
+    shown = url.set(drivername=url.get_backend_name()).update_query_dict(secret)
+    return shown.render_as_string().replace("%2A%2A%2A", "***")
+
+
+class Database:
+    """Building one does no I/O. `timeout` bounds each wait for the database, in seconds."""
+
+    def __init__(
+        self,
+        url: URL,
+        *,
+        schema: str | None = None,
+        engine_options: Mapping[str, Any] | None = None,
+        timeout: float = 30,
+        clock: Clock | None = None,
+    ) -> None:
+        self.url = url
+        self.schema = schema
+        self.dialect = DIALECTS[url.get_backend_name()]
+        self.file = Path(str(url.database)) if self.dialect.name == "sqlite" else None
+        self._engine_options = dict(engine_options or {})
+        self._timeout = timeout
+        self._clock = clock
+        self._statements: dict[Hashable, Any] = {}
+        self._engine: Engine | None = None
+        self._pid = os.getpid()
+
+    def __str__(self) -> str:
+        return masked(self.url)
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            self._engine = self._create_engine()
+        elif self._pid != os.getpid():
+            self._engine.dispose(close=False)  # The connections are the parent's.
+        self._pid = os.getpid()
+        return self._engine
+
+    @contextmanager
+    def connect(self) -> Iterator[Link]:
+        """A link on which each statement commits by itself."""
+        with self.raw_connection() as connection:
+            yield self.borrow(connection)
+
+    @contextmanager
+    def transaction(self, *, patient: bool = False) -> Iterator[Link]:
+        """Commits at the end. Unless `patient`, a server ends it after a short silence."""
+        with self.raw_connection() as connection:
+            connection.exec_driver_sql(
+                self.dialect.begin_patiently if patient else self.dialect.begin
+            )
+            yield self.borrow(connection)
+            connection.commit()
+
+    def borrow(self, executor: Executor) -> Link:
+        """A link on someone else's connection, inside their transaction."""
+        return Link(executor, self.schema, self._clock, self._statements)
+
+    @contextmanager
+    def raw_connection(self) -> Iterator[Connection]:
+        try:
+            with self.engine.connect() as connection:
+                yield connection
+        except (exc.DBAPIError, exc.TimeoutError) as error:
+            # Later lines of a driver's message may quote the row.
+            cause = str(getattr(error, "orig", error)).strip().partition("\n")[0]
+            raise StoreUnavailable(f"The store at {self} failed: {cause}") from None
+
+    def close(self) -> None:
+        if self._engine is not None:
+            self.engine.dispose()
+
+    def _create_engine(self) -> Engine:
+        defaults = self.dialect.connect_args(self.url, self._timeout)
+        connect_args = {
+            name: value for name, value in defaults.items() if name not in self.url.query
+        }
+        options = {"pool_timeout": self._timeout} if "poolclass" not in self._engine_options else {}
+        options |= self._engine_options | {
+            "connect_args": connect_args | self._engine_options.get("connect_args", {}),
+            "isolation_level": "AUTOCOMMIT",  # Transactions begin by name; the rest needs none.
+            "hide_parameters": True,
+        }
+        try:
+            engine = create_engine(self.url, **options)
+        except ImportError as error:
+            extra = _EXTRAS.get(self.url.get_backend_name())
+            raise ConfigurationError(
+                f"The driver for {self} is missing ({error}). Install it, for instance "
+                f"through the {extra!r} extra of celery-taskq-beat."
+            ) from None
+        except (TypeError, exc.ArgumentError) as error:
+            raise ConfigurationError(f"Mend taskq_url or taskq_engine_options: {error}") from None
+        self.dialect.prepare(engine, self._timeout)
+        if not self.file:
+            _ping_after_idling(engine)
+        return engine
+
+
+def _ping_after_idling(engine: Engine) -> None:
+    """Replaces a connection that died in the pool, at no cost to a busy one."""
+
+    @event.listens_for(engine, "checkin")
+    def note_time(_connection: object, record: Any) -> None:
+        record.info["returned"] = time.monotonic()
+
+    @event.listens_for(engine, "checkout")
+    def ping(connection: Any, record: Any, _proxy: object) -> None:
+        now = time.monotonic()
+        if now - record.info.pop("returned", now) > _PING_AFTER_SECONDS:
+            try:
+                engine.dialect.do_ping(connection)
+            except engine.dialect.loaded_dbapi.Error as error:
+                raise exc.DisconnectionError from error

@@ -1,0 +1,167 @@
+"""Where the databases differ."""
+
+import math
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from importlib import import_module
+from typing import Any
+
+from sqlalchemy import (
+    ARRAY,
+    URL,
+    ColumnElement,
+    DateTime,
+    Engine,
+    Insert,
+    LargeBinary,
+    Table,
+    Text,
+    any_,
+    bindparam,
+    event,
+    literal_column,
+)
+
+from celery_taskq_beat.store.columns import Exact, FireId, Instant, Lines, Payload
+
+# A server ends a transaction that has been silent this long, which frees a frozen beat's rows.
+FROZEN_SECONDS = 3
+
+Changes = Callable[[Any], Mapping[str, Any]]
+
+
+class Dialect:
+    """SQLite's ways, which the servers amend."""
+
+    name = "sqlite"
+    begin = "BEGIN IMMEDIATE"
+    begin_patiently = begin
+    migration_lock: str | None = None
+    migration_unlock: str | None = None
+    has_arrays = False
+    has_returning = True
+    table_exists = "SELECT 1 FROM sqlite_master WHERE name = :name AND :schema IS NULL"
+
+    def connect_args(self, url: URL, timeout: float) -> dict[str, Any]:
+        return {"timeout": timeout, "check_same_thread": False}
+
+    def prepare(self, engine: Engine, timeout: float) -> None:
+        """Sets up each new connection."""
+
+    def clock(self, offset: timedelta) -> ColumnElement[Any] | None:
+        """The server's time plus an offset, or `None` where there is no server."""
+        return None
+
+    def among(self, column: ColumnElement[Any], parameter: str) -> ColumnElement[bool]:
+        """`column` is one of the list that is bound to `parameter`."""
+        return column.in_(bindparam(parameter, expanding=True))
+
+    def upsert(self, table: Table, key: list[str], changes: Changes | None = None) -> Insert:
+        """An insert that changes a conflicting row, or leaves it alone.
+
+        `changes` is given the columns of the proposed row.
+        """
+        insert: Any = import_module(f"sqlalchemy.dialects.{self.name}").insert(table)
+        if changes is None:
+            insert = insert.on_conflict_do_nothing(index_elements=key)
+        else:
+            insert = insert.on_conflict_do_update(index_elements=key, set_=changes(insert.excluded))
+        return insert  # type: ignore[no-any-return]
+
+
+class PostgreSQL(Dialect):
+    name = "postgresql"
+    # Settings are local to the transaction, because PgBouncer shares sessions.
+    begin_patiently = "BEGIN ISOLATION LEVEL READ COMMITTED"
+    begin = (
+        f"{begin_patiently}; SET LOCAL idle_in_transaction_session_timeout = '{FROZEN_SECONDS}s'"
+    )
+    migration_lock = "SELECT 1 FROM pg_advisory_xact_lock(hashtext('taskq_migrations'))"
+    has_arrays = True
+    table_exists = (
+        "SELECT 1 WHERE to_regclass(concat_ws('.', quote_ident(CAST(:schema AS text)),"
+        " CAST(:name AS text))) IS NOT NULL"
+    )
+
+    def connect_args(self, url: URL, timeout: float) -> dict[str, Any]:
+        arguments: dict[str, Any] = {"connect_timeout": math.ceil(min(timeout, 5))}
+        if url.get_driver_name() == "psycopg":
+            arguments["prepare_threshold"] = None  # PgBouncer may not carry prepared statements.
+        return arguments
+
+    def prepare(self, engine: Engine, timeout: float) -> None:
+        if engine.driver == "psycopg":
+            from celery_taskq_beat.store.timed_psycopg import connection_class
+
+            connect = connection_class(timeout).connect
+            event.listen(engine, "do_connect", lambda _d, _r, args, given: connect(*args, **given))
+
+    def clock(self, offset: timedelta) -> ColumnElement[Any]:
+        shift = f" + interval '{offset.total_seconds():f} seconds'" if offset else ""
+        return literal_column(f"(statement_timestamp(){shift})", Instant)
+
+    def among(self, column: ColumnElement[Any], parameter: str) -> ColumnElement[bool]:
+        return column == any_(bindparam(parameter, type_=ARRAY(plain_type(column), dimensions=1)))
+
+
+class MySQL(Dialect):
+    name = "mysql"
+    begin = begin_patiently = "START TRANSACTION"
+    migration_lock = "SELECT GET_LOCK(CONCAT('taskq_', MD5(COALESCE(DATABASE(), ''))), 20)"
+    migration_unlock = "SELECT RELEASE_LOCK(CONCAT('taskq_', MD5(COALESCE(DATABASE(), ''))))"
+    has_returning = False
+    table_exists = (
+        "SELECT 1 FROM information_schema.tables"
+        " WHERE table_name = :name AND table_schema = COALESCE(:schema, DATABASE())"
+    )
+
+    def connect_args(self, url: URL, timeout: float) -> dict[str, Any]:
+        seconds = math.ceil(timeout)
+        return {
+            "charset": "utf8mb4",
+            "connect_timeout": min(seconds, 5),
+            "read_timeout": seconds,
+            "write_timeout": seconds,
+        }
+
+    def prepare(self, engine: Engine, timeout: float) -> None:
+        @event.listens_for(engine, "connect")
+        def set_up(connection: Any, _record: object) -> None:
+            # MySQL has no limit for silent transactions alone, so its idle sessions end too.
+            is_mariadb = "mariadb" in connection.get_server_info().lower()
+            silence = "idle_transaction_timeout" if is_mariadb else "wait_timeout"
+            with connection.cursor() as cursor:
+                cursor.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
+                cursor.execute(
+                    f"SET SESSION {silence} = {FROZEN_SECONDS},"
+                    f" net_read_timeout = {FROZEN_SECONDS}, net_write_timeout = {FROZEN_SECONDS}"
+                )
+
+    def clock(self, offset: timedelta) -> ColumnElement[Any]:
+        shift = f" + INTERVAL {offset // timedelta(microseconds=1)} MICROSECOND" if offset else ""
+        return literal_column(f"(UTC_TIMESTAMP(6){shift})", Instant)
+
+    def upsert(self, table: Table, key: list[str], changes: Changes | None = None) -> Insert:
+        from sqlalchemy.dialects.mysql import insert
+
+        statement = insert(table)
+        unchanged = {key[0]: table.c[key[0]]}
+        return statement.on_duplicate_key_update(
+            dict(changes(statement.inserted)) if changes else unchanged
+        )
+
+
+def plain_type(column: ColumnElement[Any]) -> Any:
+    """The column's type for a PostgreSQL cast: with no length, which would cut text silently."""
+    kind = column.type
+    if isinstance(kind, Instant):
+        return DateTime(timezone=True)
+    if isinstance(kind, Payload):
+        return LargeBinary()
+    if isinstance(kind, Lines):
+        return kind
+    return Text() if isinstance(kind, Exact | FireId) or kind.python_type is str else kind
+
+
+DIALECTS: dict[str, Dialect] = {"sqlite": Dialect(), "postgresql": PostgreSQL()}
+DIALECTS["mysql"] = DIALECTS["mariadb"] = MySQL()

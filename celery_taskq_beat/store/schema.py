@@ -1,0 +1,142 @@
+"""Checks and migrates the store's schema."""
+
+import sqlite3
+import time
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TextIO
+
+from sqlalchemy import column, select, table, text
+from sqlalchemy.schema import CreateSchema
+
+from celery_taskq_beat.errors import StoreNotReady, StoreUnavailable
+from celery_taskq_beat.store.database import Database
+from celery_taskq_beat.store.link import Link
+from celery_taskq_beat.store.tables import store
+
+if TYPE_CHECKING:
+    from alembic.config import Config
+
+# Revisions are numbered, so that code can place one that it has never seen.
+HEAD = "0001"
+VERSION_TABLE = "taskq_version"
+MIGRATE = "`celery -A proj taskq migrate up`"
+
+
+class SchemaState(NamedTuple):
+    revision: str | None
+    oldest_revision: str | None = None  # the oldest code that may use the store
+
+    @property
+    def verdict(self) -> Literal["missing", "behind", "ready", "too new"]:
+        if self.revision is None:
+            return "missing"
+        if self.revision < HEAD:
+            return "behind"
+        return "too new" if (self.oldest_revision or HEAD) > HEAD else "ready"
+
+    def require_ready(self, where: str) -> None:
+        problems = {
+            "missing": f"There is no store at {where}. Set taskq_url to the database that beat "
+            f"uses, or create the store: start beat, or run {MIGRATE}.",
+            "behind": f"The store at {where} is at revision {self.revision}, and this release "
+            f"needs {HEAD}. Run {MIGRATE}.",
+            "too new": f"The store at {where} needs revision {self.oldest_revision} or later, "
+            f"and this release has {HEAD}. Upgrade celery-taskq-beat.",
+        }
+        if self.verdict in problems:
+            raise StoreNotReady(problems[self.verdict])
+
+
+def read_state(link: Link) -> SchemaState:
+    """Raises nothing for missing tables, which would abort a caller's transaction."""
+    names = {"name": VERSION_TABLE, "schema": link.schema}
+    if not link.execute(text(link.dialect.table_exists), names).first():
+        return SchemaState(None)
+    versions = table(VERSION_TABLE, column("version_num"), schema=link.schema)
+    revision = link.execute(select(versions.c.version_num)).scalar()
+    if revision is None:
+        return SchemaState(None)
+    return SchemaState(revision, link.execute(select(store.c.oldest_revision)).scalar())
+
+
+def inspect(database: Database) -> SchemaState:
+    if database.file and not database.file.exists():
+        return SchemaState(None)  # Connecting would create the file.
+    with database.connect() as link:
+        return read_state(link)
+
+
+def migrate(database: Database) -> SchemaState:
+    """Brings the store up to date, safely beside others that do. Returns what it found."""
+    found = inspect(database)
+    if found.verdict in ("missing", "behind"):
+        _upgrade(database)
+    else:
+        found.require_ready(str(database))
+    return found
+
+
+def write_sql(database: Database, output: TextIO, since: str | None = None) -> None:
+    """Writes the statements that `migrate` would run, without connecting."""
+    from alembic import command
+
+    config = _alembic_config(url=database.url, schema=database.schema)
+    config.output_buffer = output
+    command.upgrade(config, f"{since}:{HEAD}" if since else HEAD, sql=True)
+
+
+def _upgrade(database: Database) -> None:
+    from alembic import command
+
+    if database.file:
+        _create_file(database.file)
+    dialect = database.dialect
+    with database.raw_connection() as connection:
+        run: Callable[[str], Any] = connection.exec_driver_sql
+        run(dialect.begin)
+        if dialect.migration_lock and not run(dialect.migration_lock).scalar():
+            raise StoreUnavailable(f"Another process is still migrating the store at {database}.")
+        try:
+            if read_state(database.borrow(connection)).verdict in ("missing", "behind"):
+                if database.schema and not connection.dialect.has_schema(
+                    connection, database.schema
+                ):
+                    connection.execute(CreateSchema(database.schema))
+                config = _alembic_config(connection=connection, schema=database.schema)
+                command.upgrade(config, HEAD)
+            connection.commit()
+        finally:
+            if dialect.migration_unlock and not connection.invalidated:
+                run(dialect.migration_unlock)
+
+
+def _create_file(file: Path) -> None:
+    """In write-ahead mode, so that readers and the writer do not wait for each other."""
+    try:
+        if not file.exists():
+            file.touch()
+    except OSError as error:
+        raise StoreNotReady(
+            f"The store at {file} cannot be created: {error.strerror}. "
+            "Set taskq_url to a file in a folder that exists and is writable."
+        ) from None
+    for _ in range(100):  # The switch needs the file alone, and SQLite does not wait for that.
+        try:
+            with closing(sqlite3.connect(file)) as connection:
+                connection.execute("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.Error as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
+                raise StoreUnavailable(f"The store at {file} failed: {error}") from None
+            time.sleep(0.05)
+    raise StoreUnavailable(f"The store at {file} is locked by another process.")
+
+
+def _alembic_config(**attributes: object) -> "Config":
+    from alembic.config import Config
+
+    config = Config(attributes=attributes)
+    config.set_main_option("script_location", "celery_taskq_beat.store:migrations")
+    return config

@@ -1,0 +1,225 @@
+"""The store's tables, as the latest migration leaves them."""
+
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    Index,
+    Integer,
+    String,
+    Table,
+    UniqueConstraint,
+    text,
+)
+
+from celery_taskq_beat.store.columns import (
+    Exact,
+    FireId,
+    Instant,
+    Lines,
+    Payload,
+    RowId,
+    metadata,
+)
+from celery_taskq_beat.store.run_tables import run_columns
+
+
+def _sparse_index(name: str, column: str, *more: str) -> Index:
+    """An index that leaves out rows without the column, where the database can."""
+    present = text(f"{column} IS NOT NULL")
+    return Index(name, column, *more, postgresql_where=present, sqlite_where=present)
+
+
+def _claim_columns() -> list[Column[Any]]:
+    """A claim matches the id, which is never reused, and the version."""
+    return [
+        Column("id", RowId, primary_key=True),
+        Column("version", BigInteger, nullable=False),
+        Column("due_at", Instant),  # the next attempt; NULL while nothing can fire
+    ]
+
+
+def _progress_columns() -> list[Column[Any]]:
+    return [
+        Column("next_slot", Instant),  # the owed slot, which retries and jitter never move
+        Column("held", Boolean, nullable=False),  # it waits for the previous fire to end
+        Column("attempts", Integer, nullable=False),  # failed tries of the owed slot
+        Column("deferred_at", Instant),
+    ]
+
+
+schedules = Table(
+    "taskq_schedules",
+    metadata,
+    *_claim_columns(),
+    *_progress_columns(),
+    Column("actor", Exact(), nullable=False),
+    Column("name", Exact(), nullable=False),
+    Column("kind", String(16), nullable=False),
+    Column("expression", Exact(1000), nullable=False),
+    Column("timezone", String(64), nullable=False),
+    Column("dst_strategy", String(16), nullable=False),
+    Column("anchor", Instant),
+    Column("start_at", Instant),
+    Column("end_at", Instant),
+    Column("exclude", Lines),
+    Column("catch_up", String(16), nullable=False),
+    Column("catch_up_window", Double, nullable=False),  # seconds
+    Column("jitter", Double, nullable=False),  # seconds
+    Column("max_runs", Integer),
+    Column("overlap", String(16), nullable=False),
+    Column("identity_key", Exact()),
+    Column("payload_factory", Exact()),
+    Column("payload", Payload, nullable=False),
+    Column("tags", Lines),
+    Column("description", Exact(None)),
+    Column("owner", String(16), nullable=False),
+    Column("declaration", String(32)),  # a digest of the declaration, if code owns the row
+    Column("retired", Boolean, nullable=False),
+    Column("disabled_by", String(16)),  # NULL while enabled
+    Column("disabled_note", Exact(None)),
+    Column("consecutive_failures", Integer, nullable=False),
+    Column("last_fire_error", Exact(None)),
+    Column("last_fired_at", Instant),
+    Column("run_count", BigInteger, nullable=False),
+    Column("created_at", Instant, nullable=False),
+    Column("updated_at", Instant, nullable=False),
+    UniqueConstraint("actor", "name", name="taskq_schedules_identity"),
+    Index("taskq_schedules_due", "due_at", "id"),
+    _sparse_index("taskq_schedules_disabled", "disabled_by"),
+    _sparse_index("taskq_schedules_declared", "declaration"),
+    Index(
+        "taskq_schedules_failing",
+        "consecutive_failures",
+        postgresql_where=text("consecutive_failures > 0"),
+    ),
+    sqlite_autoincrement=True,
+)
+
+backfills = Table(
+    "taskq_backfills",
+    metadata,
+    *_claim_columns(),
+    *_progress_columns(),
+    Column("schedule_id", BigInteger, nullable=False),
+    Column("last_slot", Instant, nullable=False),
+    Index("taskq_backfills_due", "due_at", "id"),
+    Index("taskq_backfills_schedule", "schedule_id"),
+    sqlite_autoincrement=True,
+)
+
+once = Table(
+    "taskq_once",
+    metadata,
+    *_claim_columns(),
+    Column("run_key", Exact(), nullable=False),
+    Column("actor", Exact(), nullable=False),
+    Column("run_at", Instant, nullable=False),
+    Column("task_id", Exact(), nullable=False),
+    Column("idempotency_key", Exact()),
+    Column("identity_key", Exact()),
+    Column("tags", Lines),
+    Column("payload", Payload, nullable=False),
+    Column("error", Exact(None)),
+    UniqueConstraint("run_key", name="taskq_once_run_key"),
+    Index("taskq_once_due", "due_at", "id"),
+    Index("taskq_once_run_at", "run_at", "id"),
+    sqlite_autoincrement=True,
+)
+
+fires = Table(
+    "taskq_fires",
+    metadata,
+    Column("id", FireId, primary_key=True),
+    Column("task_id", Exact(), nullable=False),
+    Column("actor", Exact(), nullable=False),
+    Column("source", String(16), nullable=False),
+    Column("slot", Instant, nullable=False),
+    Column("due_at", Instant, nullable=False),
+    Column("payload", Payload),  # NULL for a slot whose arguments could not be made
+    Column("schedule_id", BigInteger),
+    Column("name", Exact()),
+    Column("run_key", Exact()),
+    Column("identity_key", Exact()),
+    Column("unique_until", Instant),
+    Column("idempotency_key", Exact()),
+    Column("tags", Lines),
+    Column("copy", Integer, nullable=False),  # the latest copy's number; 0 before any send
+    Column("sender", Exact()),  # the beat that holds, or last held, the lease
+    Column("created_at", Instant, nullable=False),
+    Column("sent_at", Instant),
+    *run_columns(),
+    Index("taskq_fires_state", "state", "seen_at"),
+    Index("taskq_fires_actor", "actor", "state", "seen_at"),
+    _sparse_index("taskq_fires_schedule", "schedule_id", "id"),
+    _sparse_index("taskq_fires_overlap", "schedule_id", "state"),
+    _sparse_index("taskq_fires_run_key", "run_key", "id"),
+    _sparse_index("taskq_fires_identity", "identity_key", "unique_until"),
+)
+
+skips = Table(
+    "taskq_skips",
+    metadata,
+    Column("id", RowId, primary_key=True),
+    Column("actor", Exact(), nullable=False),
+    Column("name", Exact()),
+    Column("schedule_id", BigInteger),
+    Column("run_key", Exact()),
+    Column("slot", Instant, nullable=False),
+    Column("reason", String(16), nullable=False),
+    Column("slots", BigInteger, nullable=False),
+    Column("partial", Boolean, nullable=False),
+    Column("detail", Exact(None)),
+    Column("created_at", Instant, nullable=False),
+    _sparse_index("taskq_skips_schedule", "schedule_id", "id"),
+    _sparse_index("taskq_skips_run_key", "run_key"),
+    Index("taskq_skips_created", "created_at"),
+)
+
+keys = Table(
+    "taskq_keys",
+    metadata,
+    Column("idempotency_key", Exact(), primary_key=True),
+    Column("fire_id", FireId, nullable=False),
+    Column("task_id", Exact(), nullable=False),
+)
+
+# A row is the lock that admission takes for an actor, and holds the operator's cap.
+actors = Table(
+    "taskq_actors",
+    metadata,
+    Column("actor", Exact(), primary_key=True),
+    Column("max_pending", Integer),
+)
+
+beats = Table(
+    "taskq_beats",
+    metadata,
+    Column("id", Exact(), primary_key=True),
+    Column("fingerprint", String(32), nullable=False),
+    Column("started_at", Instant, nullable=False),
+    Column("seen_at", Instant, nullable=False),
+)
+
+fingerprints = Table(
+    "taskq_fingerprints",
+    metadata,
+    Column("id", RowId, primary_key=True),  # the order in which they were first seen
+    Column("fingerprint", String(32), nullable=False),
+    Column("first_seen_at", Instant, nullable=False),
+    UniqueConstraint("fingerprint", name="taskq_fingerprints_fingerprint"),
+)
+
+# One row. It is also the lock that reconciling takes.
+store = Table(
+    "taskq_store",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("oldest_revision", String(32), nullable=False),
+    Column("app", Exact()),
+    Column("fingerprint", String(32)),  # of the declarations last applied
+    Column("vacated_at", Instant),  # when a beat last stopped in order
+)

@@ -1,0 +1,140 @@
+"""Reads the plain values that users give: durations, instants, counts, choices and names."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import TypeVar
+
+from celery_taskq_beat.errors import InvalidInput, nearest, quoted
+
+MAX_NAME_LENGTH = 255
+MAX_TEXT_LENGTH = 2000
+MAX_COUNT = 2**31 - 1
+MAX_DURATION = timedelta(days=36525)
+
+_UNIT_NAMES = {
+    0.001: "ms millisecond milliseconds",
+    1: "s sec secs second seconds",
+    60: "m min mins minute minutes",
+    3600: "h hr hrs hour hours",
+    86400: "d day days",
+    604800: "w week weeks",
+}
+_UNITS = {name: seconds for seconds, names in _UNIT_NAMES.items() for name in names.split()}
+_NUMBER = r"\d+(?:\.\d+)?"
+_DURATION_PART = re.compile(rf"({_NUMBER})\s*([a-z]+)[\s,]*")
+_UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True}
+_TRUTH |= {"false": False, "no": False, "off": False, "0": False}
+
+Choice = TypeVar("Choice", bound=str)
+
+
+def seconds_in(text: str) -> float | None:
+    """The seconds that `90`, `48h` or `1 hour 30 min` stand for; `None` for any other text."""
+    text = text.strip().lower()
+    if re.fullmatch(_NUMBER, text):
+        return float(text)
+    parts = _DURATION_PART.findall(text)
+    if not parts or _DURATION_PART.sub("", text) or any(unit not in _UNITS for _, unit in parts):
+        return None
+    return sum(float(number) * _UNITS[unit] for number, unit in parts)
+
+
+def duration(field: str, value: object, *, positive: bool = False) -> timedelta:
+    seconds = value
+    if isinstance(value, timedelta):
+        seconds = value.total_seconds()
+    elif isinstance(value, str):
+        seconds = seconds_in(value)
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or math.isnan(seconds):
+        raise InvalidInput(
+            f"{field} {quoted(value)} is not a duration. "
+            "Give seconds, a timedelta, or text such as '90s' or '48h'."
+        )
+    if not (1e-6 if positive else 0) <= seconds <= MAX_DURATION.total_seconds():
+        least = "more than 0" if positive else "0 or more"
+        raise InvalidInput(f"{field} is {quoted(value)}. Give {least}, and at most 100 years.")
+    return timedelta(seconds=seconds)
+
+
+def instant(field: str, value: object) -> datetime:
+    """An aware UTC instant from a `datetime` or ISO 8601 text. A naive one is UTC."""
+    try:
+        moment = datetime.fromisoformat(value.strip().upper()) if isinstance(value, str) else value
+    except ValueError:
+        moment = None
+    if not isinstance(moment, datetime):
+        raise InvalidInput(
+            f"{field} {quoted(value)} is not an instant. "
+            "Give a datetime, or ISO 8601 text such as '2027-03-01T09:00:00+01:00'."
+        )
+    if not 1970 <= moment.year <= 9000:
+        raise InvalidInput(f"{field} {moment} is out of range. Give a year from 1970 to 9000.")
+    return moment.replace(tzinfo=UTC) if moment.utcoffset() is None else moment.astimezone(UTC)
+
+
+def count(field: str, value: object, *, least: int = 0) -> int:
+    number = int(value) if isinstance(value, str) and value.strip().isdecimal() else value
+    if isinstance(number, bool) or not isinstance(number, int) or not least <= number <= MAX_COUNT:
+        raise InvalidInput(
+            f"{field} is {quoted(value)}. Give a whole number from {least} to {MAX_COUNT:,}."
+        )
+    return number
+
+
+def flag(field: str, value: object) -> bool:
+    truth = _TRUTH.get(str(value).strip().lower())
+    if truth is None:
+        raise InvalidInput(f"{field} is {quoted(value)}. Give True or False.")
+    return truth
+
+
+def choice(field: str, value: object, choices: Sequence[Choice]) -> Choice:
+    word = str(value).strip().lower().replace("-", "_").replace(" ", "_")
+    if not isinstance(value, str) or word not in choices:
+        raise InvalidInput(
+            f"{field} {quoted(value)} is unknown.{nearest(word, choices)} "
+            f"Choose from: {', '.join(choices)}."
+        )
+    return choices[choices.index(word)]
+
+
+def text(field: str, value: object, limit: int = MAX_TEXT_LENGTH) -> str:
+    if not isinstance(value, str):
+        raise InvalidInput(f"{field} {quoted(value)} is not text. Give a str.")
+    if len(value) > limit:
+        raise InvalidInput(
+            f"{field} {quoted(value)} has {len(value):,} characters. Shorten it to {limit:,}."
+        )
+    if _UNSTORABLE.search(value):
+        raise InvalidInput(f"{field} {quoted(value)} holds a NUL or a lone surrogate. Remove it.")
+    return value
+
+
+def key(field: str, value: object) -> str:
+    """Text that identifies something, so it is kept exactly and may not be blank."""
+    checked = text(field, value, MAX_NAME_LENGTH)
+    if not checked.strip():
+        raise InvalidInput(f"{field} {quoted(value)} is blank. Give some text, or leave it out.")
+    return checked
+
+
+def tags(value: object) -> tuple[str, ...]:
+    given = (value,) if isinstance(value, str) else value or ()
+    if not isinstance(given, Iterable):
+        raise InvalidInput(f"tags {quoted(value)} is not a list. Give a list of strings.")
+    checked = sorted({key("tag", tag).strip() for tag in given})
+    for tag in checked:
+        if _CONTROL.search(tag):
+            raise InvalidInput(f"tag {quoted(tag)} holds a control character. Remove it.")
+    if len(checked) > 50:
+        raise InvalidInput(f"There are {len(checked)} tags. Give at most 50.")
+    return tuple(checked)
+
+
+def printable(value: object) -> str:
+    """Text that cannot forge a log line or steer a terminal."""
+    return _CONTROL.sub(lambda found: ascii(found.group())[1:-1], str(value))
