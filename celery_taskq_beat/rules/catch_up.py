@@ -1,0 +1,97 @@
+"""Which of a schedule's owed slots fire now, and the jitter that delays each."""
+
+import math
+from datetime import datetime, timedelta
+from hashlib import blake2b
+from itertools import islice, takewhile
+from typing import NamedTuple
+
+from celery_taskq_beat.model import CatchUp, Timing
+from celery_taskq_beat.rules.series import MICRO, micros_of
+from celery_taskq_beat.rules.slots import count_slots, last_slot, next_slot, slots_after
+from celery_taskq_beat.values import MAX_COUNT
+
+_INSTANT = timedelta(microseconds=1)
+# After a long outage every row counts its dropped slots, so each may spend only a little.
+_COUNTING_STEPS = 100
+
+
+class Owed(NamedTuple):
+    slots: tuple[datetime, ...]  # to fire now, oldest first
+    following: datetime | None  # the next slot still owed; past if the limit cut the slots short
+    skipped: int  # dropped slots, from the first owed one on
+    partial: bool  # at least that many were dropped
+
+
+def jitter_delay(
+    identity: str, slot: datetime, following: datetime | None, jitter: float
+) -> timedelta:
+    span, micros = round(jitter * MICRO), micros_of(slot)
+    if following is not None:
+        span = min(span, micros_of(following) - micros)
+    digest = blake2b(f"{micros} {identity}".encode(), digest_size=8).digest()
+    return _INSTANT * (int.from_bytes(digest) * max(span, 0) >> 64)
+
+
+def due_time(timing: Timing, identity: str, slot: datetime, jitter: float) -> datetime:
+    if not jitter:
+        return slot
+    return slot + jitter_delay(identity, slot, next_slot(timing, slot), jitter)
+
+
+def owed(
+    timing: Timing,
+    first: datetime,
+    now: datetime,
+    *,
+    catch_up: CatchUp,
+    window: float,
+    jitter: float,
+    identity: str,
+    limit: int,
+    deadline: float = math.inf,
+) -> Owed:
+    """What to do about the slots from `first` on. `window` and `deadline` are in seconds."""
+
+    def lateness(slot: datetime) -> float:
+        return (now - due_time(timing, identity, slot, jitter)).total_seconds()
+
+    def slot_until(moment: datetime) -> datetime:
+        return max(last_slot(timing, moment) or first, first)
+
+    if (first_lateness := lateness(first)) < 0:
+        return Owed((), first, 0, False)
+    tolerance = min(window, deadline)
+    last_chance = tolerance if catch_up == "none" else deadline
+    following = next_slot(timing, first)
+    if following is None or following > now or lateness(following) < 0:
+        if first_lateness > last_chance:
+            return Owed((), following, 1, False)
+        return Owed((first,), following, 0, False) if limit else Owed((), first, 0, False)
+
+    # Jitter stops short of the next slot, so slots come due in their own order.
+    latest = slot_until(now)
+    if lateness(latest) < 0:
+        latest = slot_until(latest - _INSTANT)
+    if (latest_lateness := lateness(latest)) > last_chance:
+        return Owed((), next_slot(timing, latest), *_dropped(timing, first, latest))
+    if catch_up == "latest" or latest_lateness > tolerance:
+        oldest = latest
+    elif first_lateness <= tolerance:
+        oldest = first
+    else:
+        oldest = slot_until(now - timedelta(seconds=tolerance))
+        if lateness(oldest) > tolerance:
+            oldest = next_slot(timing, oldest) or latest
+
+    later = takewhile(latest.__ge__, slots_after(timing, oldest)) if oldest < latest else ()
+    slots = (oldest, *islice(later, limit - 1)) if limit else ()
+    following = next_slot(timing, slots[-1]) if slots else oldest
+    return Owed(slots, following, *_dropped(timing, first, oldest - _INSTANT))
+
+
+def _dropped(timing: Timing, first: datetime, until: datetime) -> tuple[int, bool]:
+    if until < first:
+        return 0, False
+    count, partial = count_slots(timing, first, until, MAX_COUNT - 1, _COUNTING_STEPS)
+    return count + 1, partial

@@ -1,0 +1,113 @@
+"""Takes excluded local dates and times out of a series."""
+
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from datetime import date
+from functools import lru_cache
+from typing import NamedTuple
+
+from celery_taskq_beat.errors import InvalidInput, quoted
+from celery_taskq_beat.rules.cron import Cron, fields_of, parse_cron, spans_of
+from celery_taskq_beat.rules.series import DAY, MICRO, Series, day_of
+from celery_taskq_beat.rules.times import Combined
+from celery_taskq_beat.rules.zones import stretch_at
+
+_MAX_JUMPS = 10_000
+
+
+class Exclusion(NamedTuple):
+    days: frozenset[int] = frozenset()
+    crons: tuple[Cron, ...] = ()
+    walls: frozenset[int] = frozenset()
+
+    def covers(self, wall: int) -> bool:
+        return self.span_at(wall)[0]
+
+    def span_at(self, wall: int) -> tuple[bool, int, int]:
+        """Whether a wall time is excluded, and a range around it of which the same is true."""
+        day, second = divmod(wall, DAY)
+        if day in self.days:
+            return True, day * DAY, (day + 1) * DAY
+        today = range(day, day + 1)
+        edges = _edges(
+            tuple(cron.times for cron in self.crons if any(cron.matching(today))),
+            tuple(moment % DAY for moment in self.walls if moment // DAY == day),
+        )
+        after = bisect_right(edges, second)
+        return after % 2 == 0, day * DAY + edges[after - 1], day * DAY + edges[after]
+
+
+@lru_cache(maxsize=256)
+def _edges(patterns: tuple[Combined, ...], seconds: tuple[int, ...]) -> Sequence[int]:
+    """Midnight, the start and end of each excluded span of a day, and the next midnight."""
+    spans = [(second, second + 1) for second in seconds]
+    for times in patterns:
+        in_minute = spans_of(times.seconds)
+        minutes = [hour * 3600 + minute * 60 for hour in times.hours for minute in times.minutes]
+        spans += [(at + first, at + last + 1) for at in minutes for first, last in in_minute]
+    edges = array("i")
+    for start, end in sorted(spans):
+        if edges and start <= edges[-1]:
+            edges[-1] = max(edges[-1], end)
+        else:
+            edges.extend((start, end))
+    return array("i", [0, *edges, DAY])
+
+
+@lru_cache(maxsize=1024)
+def parse_exclusion(items: tuple[str, ...]) -> Exclusion:
+    days, crons = set(), []
+    for item in items:
+        if " " in item or item.startswith("@"):
+            # Five fields name whole minutes, whatever second a slot falls on.
+            crons.append(parse_cron(" ".join([*fields_of(item), "*"][:6])))
+            continue
+        try:
+            days.add(day_of(date.fromisoformat(item)))
+        except ValueError:
+            raise InvalidInput(
+                f"exclude {quoted(item)} is not a date. Write it as '2027-12-25'."
+            ) from None
+    return Exclusion(frozenset(days), tuple(crons))
+
+
+class Excluding(NamedTuple):
+    series: Series
+    exclusion: Exclusion
+    zone: str
+
+    def first(self, low: int, high: int) -> int | None:
+        for _ in range(_MAX_JUMPS):
+            if (found := self.series.first(low, high)) is None:
+                return None
+            excluded, _, low = self._span_at(found)
+            if not excluded:
+                return found
+        raise _nothing_left()
+
+    def last(self, low: int, high: int) -> int | None:
+        for _ in range(_MAX_JUMPS):
+            if (found := self.series.last(low, high)) is None:
+                return None
+            excluded, high, _ = self._span_at(found)
+            if not excluded:
+                return found
+        raise _nothing_left()
+
+    def counts(self, low: int, high: int) -> Iterator[int]:
+        while (found := self.series.first(low, high)) is not None:
+            excluded, _, low = self._span_at(found)
+            yield from (0,) if excluded else self.series.counts(found, min(low, high))
+
+    def _span_at(self, instant: int) -> tuple[bool, int, int]:
+        start, end, offset, _, _ = stretch_at(self.zone, instant // MICRO)
+        excluded, since, until = self.exclusion.span_at(instant // MICRO + offset)
+        return excluded, max(since - offset, start) * MICRO, min(until - offset, end) * MICRO
+
+
+def _nothing_left() -> InvalidInput:
+    return InvalidInput(
+        f"The schedule never fires: exclude removes {_MAX_JUMPS:,} or more slots in a row. "
+        "Exclude less, or disable the schedule."
+    )

@@ -1,0 +1,92 @@
+"""Intervals: a grid through the anchor, so they never drift."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from celery_taskq_beat import values
+from celery_taskq_beat.errors import InvalidInput, quoted
+from celery_taskq_beat.rules.series import DAY, MICRO, Series
+from celery_taskq_beat.rules.times import MIDNIGHT, Times
+from celery_taskq_beat.rules.wall import WallSeries
+from celery_taskq_beat.rules.zones import wall_at
+
+_SHORTEST = 0.001
+_HOUR = 3600 * MICRO
+
+
+def interval_seconds(value: object) -> float:
+    seconds = values.duration("The interval", value, positive=True).total_seconds()
+    if seconds < _SHORTEST:
+        raise InvalidInput(f"The interval {quoted(value)} is too short. Give 1 ms or more.")
+    return seconds
+
+
+def relative_unit(step: int) -> int:
+    """What Celery's `relative=True` floors an interval to. Both are in microseconds."""
+    return next(unit for unit in (DAY * MICRO, _HOUR, 60 * MICRO, MICRO, 1) if unit <= step)
+
+
+class Grid:
+    """The instants `origin + k * step`, for every whole number `k`."""
+
+    __slots__ = ("origin", "step")
+
+    def __init__(self, origin: int, step: int) -> None:
+        self.origin = origin
+        self.step = step
+
+    def first(self, low: int, high: int) -> int | None:
+        found = self._at(self._index_from(low))
+        return found if found < high else None
+
+    def last(self, low: int, high: int) -> int | None:
+        found = self._at(self._index_from(high) - 1)
+        return found if found >= low else None
+
+    def counts(self, low: int, high: int) -> Iterator[int]:
+        yield max(self._index_from(high) - self._index_from(low), 0)
+
+    def _at(self, index: int) -> int:
+        return self.origin + index * self.step
+
+    def _index_from(self, instant: int) -> int:
+        return -((self.origin - instant) // self.step)
+
+
+class _HourGrid(Grid):
+    """Stays on the hour in a zone whose clocks change by half an hour."""
+
+    __slots__ = ("zone",)
+
+    def __init__(self, origin: int, step: int, zone: str) -> None:
+        super().__init__(origin, step)
+        self.zone = zone
+
+    def _at(self, index: int) -> int:
+        second = super()._at(index) // MICRO
+        floored = second - wall_at(self.zone, second) % 3600
+        return (second if wall_at(self.zone, floored) % 3600 else floored) * MICRO
+
+    def _index_from(self, instant: int) -> int:
+        index = super()._index_from(instant)
+        return index + (self._at(index) < instant)
+
+
+class _Midnights(NamedTuple):
+    origin: int
+    every: int
+    all_day: bool = False
+
+    def matching(self, days: range) -> Iterator[tuple[int, Times]]:
+        return ((day, MIDNIGHT) for day in days if (day - self.origin) % self.every == 0)
+
+
+def relative_series(anchor: int, step: int, zone: str) -> Series:
+    """Celery floors each deadline to the unit, so after the first the step is whole units too."""
+    unit = relative_unit(step)
+    wall = wall_at(zone, anchor // MICRO) * MICRO + anchor % MICRO
+    if unit == DAY * MICRO:
+        return WallSeries(_Midnights((wall + step) // unit, step // unit), zone, "skip")
+    origin = anchor + step - (wall + step) % unit
+    step -= step % unit
+    return _HourGrid(origin, step, zone) if unit == _HOUR else Grid(origin, step)

@@ -1,0 +1,49 @@
+"""The shape that every kind of schedule takes, and the whole numbers it counts in.
+
+Instants are microseconds since 1970 and ranges are half open. A *wall* time is what a zone's
+clocks show, in seconds since they showed 1970; a *day* is a wall time divided by `DAY`.
+"""
+
+from collections.abc import Iterator
+from datetime import UTC, date, datetime, timedelta
+from typing import Protocol
+
+DAY = 86_400
+MICRO = 1_000_000
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_EPOCH_ORDINAL = EPOCH.toordinal()
+_MICROSECOND = timedelta(microseconds=1)
+
+
+class Series(Protocol):
+    """An ascending series of instants."""
+
+    def first(self, low: int, high: int) -> int | None: ...
+
+    def last(self, low: int, high: int) -> int | None: ...
+
+    def counts(self, low: int, high: int) -> Iterator[int]:
+        """Numbers that add up to the instants in the range. Each takes little work."""
+
+
+def micros_of(moment: datetime) -> int:
+    return (moment - EPOCH) // _MICROSECOND
+
+
+def moment_of(micros: int) -> datetime:
+    return EPOCH + _MICROSECOND * micros
+
+
+def day_of(when: date) -> int:
+    return when.toordinal() - _EPOCH_ORDINAL
+
+
+def date_of(day: int) -> date:
+    return date.fromordinal(day + _EPOCH_ORDINAL)
+
+
+def wall_of(shown: datetime) -> int:
+    return day_of(shown) * DAY + shown.hour * 3600 + shown.minute * 60 + shown.second
+
+
+END_OF_TIME = micros_of(datetime(9800, 1, 1, tzinfo=UTC))

@@ -1,0 +1,89 @@
+"""The slots of a timing: the next, the last, and how many lie between two instants."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from functools import lru_cache
+from itertools import islice
+
+from celery_taskq_beat.errors import InvalidInput, quoted
+from celery_taskq_beat.model import Timing
+from celery_taskq_beat.rules.cron import parse_cron
+from celery_taskq_beat.rules.exclusions import Excluding, parse_exclusion
+from celery_taskq_beat.rules.intervals import Grid, interval_seconds, relative_series
+from celery_taskq_beat.rules.recurrence import rule_series
+from celery_taskq_beat.rules.series import END_OF_TIME, EPOCH, MICRO, Series, micros_of, moment_of
+from celery_taskq_beat.rules.wall import ALL_TIME, WallSeries
+
+# Counting takes a step for each day that has slots, however many it has.
+_COUNTING_STEPS = 20_000
+
+
+def slots_after(timing: Timing, after: datetime) -> Iterator[datetime]:
+    series, low, high = _between(timing, micros_of(after) + 1, END_OF_TIME)
+    while (found := series.first(low, high)) is not None:
+        yield moment_of(found)
+        low = found + 1
+
+
+@lru_cache(maxsize=4096)
+def next_slot(timing: Timing, after: datetime) -> datetime | None:
+    series, low, high = _between(timing, micros_of(after) + 1, END_OF_TIME)
+    found = series.first(low, high)
+    return None if found is None else moment_of(found)
+
+
+def last_slot(timing: Timing, at_or_before: datetime) -> datetime | None:
+    series, low, high = _between(timing, 0, micros_of(at_or_before) + 1)
+    found = series.last(low, high)
+    return None if found is None else moment_of(found)
+
+
+def count_slots(
+    timing: Timing, after: datetime, until: datetime, limit: int, steps: int = _COUNTING_STEPS
+) -> tuple[int, bool]:
+    """The slots in `(after, until]`, at most `limit`, and whether counting was cut short."""
+    series, low, high = _between(timing, micros_of(after) + 1, micros_of(until) + 1)
+    counts = series.counts(low, high)
+    total = 0
+    for count in islice(counts, steps):
+        total += count
+        if total > limit:
+            return limit, True
+    return total, next(counts, None) is not None
+
+
+def _between(timing: Timing, low: int, high: int) -> tuple[Series, int, int]:
+    series, start, end = _bounded_series(timing)
+    return series, max(low, start), min(high, end)
+
+
+@lru_cache(maxsize=2048)
+def _bounded_series(timing: Timing) -> tuple[Series, int, int]:
+    start = micros_of(timing.start_at) if timing.start_at else 0
+    end = micros_of(timing.end_at) + 1 if timing.end_at else END_OF_TIME
+    return _series(timing), start, end
+
+
+def _series(timing: Timing) -> Series:
+    kind, zone = timing.kind, timing.timezone
+    exclusion = parse_exclusion(timing.exclude)
+    series: Series
+    if kind == "cron" or kind == "crontab":
+        cron = parse_cron(timing.expression, kind == "crontab", timing.seed)
+        series = WallSeries(cron, zone, timing.dst_strategy, ALL_TIME, exclusion.covers)
+    elif kind == "interval" or kind == "relative":
+        anchor, step = micros_of(timing.anchor or EPOCH), _step(timing.expression)
+        series = Grid(anchor, step) if kind == "interval" else relative_series(anchor, step, zone)
+    elif kind == "rrule":
+        return rule_series(timing, exclusion)
+    else:
+        raise InvalidInput(
+            f"The slots of a {quoted(kind)} schedule cannot be worked out here. "
+            "Only the beat that declares it can evaluate it."
+        )
+    return Excluding(series, exclusion, zone) if timing.exclude else series
+
+
+@lru_cache(maxsize=4096)
+def _step(expression: str) -> int:
+    return round(interval_seconds(expression) * MICRO)

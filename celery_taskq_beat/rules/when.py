@@ -1,0 +1,180 @@
+"""Reads what users give as a schedule's timing into the text that is stored."""
+
+import re
+from collections.abc import Iterable, Mapping
+from datetime import date, datetime, timedelta
+from functools import lru_cache
+from typing import Any
+
+from celery_taskq_beat import values
+from celery_taskq_beat.errors import InvalidInput, nearest, quoted
+from celery_taskq_beat.model import Kind, Timing
+from celery_taskq_beat.rules.cron import ALIASES, FIELD_NAMES, HASHED, field_text, parse_cron
+from celery_taskq_beat.rules.exclusions import parse_exclusion
+from celery_taskq_beat.rules.intervals import interval_seconds
+from celery_taskq_beat.rules.local_description import local_description
+from celery_taskq_beat.rules.quartz import refuse_quartz, seconds_first_hint
+from celery_taskq_beat.rules.rrule_text import looks_like_rule, parse_rule
+from celery_taskq_beat.rules.series import EPOCH
+from celery_taskq_beat.rules.slots import next_slot
+from celery_taskq_beat.rules.zones import read_timezone
+
+__all__ = [
+    "app_timezone",
+    "read_exclude",
+    "read_timezone",
+    "read_when",
+    "seconds_first_hint",
+    "seed_of",
+]
+
+MAX_EXPRESSION_LENGTH = 1000
+MAX_EXCLUSIONS = 1000
+_INVISIBLE = re.compile("[\ufeff\u200b]")
+_EVERY = re.compile(r"@?every ?(?=(\d)?)", re.IGNORECASE)
+_DATE = re.compile(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)|(\d{4})(\d\d)(\d\d)", re.ASCII)
+_KINDS = (
+    "Give a cron expression such as '0 9 * * 1', a duration such as '90s', seconds, "
+    "a timedelta, Celery's crontab or schedule, or an RRULE such as 'FREQ=DAILY;BYHOUR=9'."
+)
+
+
+def read_when(when: object, *, relative: bool = False) -> tuple[Kind, str]:
+    """The kind of a schedule and its expression, as they are stored."""
+    if isinstance(when, str):
+        return _read_text(when, bool(relative))
+    if isinstance(when, int | float | timedelta):
+        return _interval(when, relative)
+    from celery import schedules
+
+    if type(when) is schedules.crontab and when.nowfun is None:
+        return "crontab", _crontab_text(when)
+    if type(when) is schedules.schedule and when.nowfun is None:
+        return _interval(when.run_every, relative or when.relative)
+    if not isinstance(when, type) and callable(getattr(when, "is_due", None)):
+        return "local", local_description(when)
+    raise InvalidInput(f"{quoted(when)} is not a schedule. {_KINDS}")
+
+
+def _interval(value: object, relative: bool) -> tuple[Kind, str]:
+    seconds = f"{interval_seconds(value):.6f}".rstrip("0").rstrip(".")
+    return "relative" if relative else "interval", seconds
+
+
+def _crontab_text(when: Any) -> str:
+    sets = (when.minute, when.hour, when.day_of_month, when.month_of_year, when.day_of_week)
+    fields = [field_text(index, frozenset(numbers)) for index, numbers in enumerate(sets)]
+    if "" in fields:
+        raise InvalidInput(
+            f"{quoted(when)} never fires: its {FIELD_NAMES[fields.index('')]} is empty. "
+            "Give at least one value."
+        )
+    expression = " ".join(fields)
+    parse_cron(expression, True, "")
+    return expression
+
+
+def _tidied(field: str, text: str) -> str:
+    return " ".join(_INVISIBLE.sub("", values.text(field, text, MAX_EXPRESSION_LENGTH)).split())
+
+
+@lru_cache(maxsize=4096)
+def _read_text(given: str, relative: bool) -> tuple[Kind, str]:
+    text = _tidied("The expression", given)
+    if looks_like_rule(text):
+        return "rrule", _rule_text(text)
+    if every := _EVERY.match(text):
+        length = text[every.end() :]
+        if values.seconds_in(length := length if every[1] else f"1 {length}") is None:
+            raise InvalidInput(
+                f"{quoted(given)} is not an interval. Give seconds, minutes, hours, days or weeks, "
+                "as in 'every 5 minutes'. For dates and weekdays, give a cron expression."
+            )
+        return _interval(length, relative)
+    if "*" not in text and values.seconds_in(text.removeprefix("-")) is not None:
+        return _interval(text, relative)
+    if " " not in text and not text.startswith("@"):
+        raise InvalidInput(f"{quoted(given)} is not a schedule.{nearest(text, ALIASES)} {_KINDS}")
+    return "cron", _cron_text(text)
+
+
+def _cron_text(text: str) -> str:
+    expression = text.lower() if text.startswith("@") else text.upper()
+    if ", " in expression or " ," in expression:
+        expression = re.sub(" ?, ?", ",", expression)
+    try:
+        parse_cron(expression, False, "")
+    except InvalidInput:
+        refuse_quartz(expression)
+        raise
+    return expression
+
+
+def _rule_text(text: str) -> str:
+    expression = values.text("The expression", parse_rule(text).text, MAX_EXPRESSION_LENGTH)
+    try:
+        slot = next_slot(Timing("rrule", expression), EPOCH - timedelta(seconds=1))
+    except InvalidInput as error:
+        raise InvalidInput(f"{quoted(text)} cannot be used. {error}") from None
+    if slot is None:
+        raise InvalidInput(
+            f"The RRULE {quoted(text)} never fires: it ends before anything matches, or EXDATE "
+            "removes every match. Check its dates."
+        )
+    return expression
+
+
+def app_timezone(app: Any) -> str:
+    """The zone in which Celery reads the app's crontabs."""
+    if app.conf.timezone:
+        return read_timezone(app.conf.timezone)
+    return "UTC" if app.conf.enable_utc else read_timezone(app.timezone)
+
+
+def read_exclude(value: object) -> tuple[str, ...]:
+    """Local dates as ISO text, and cron expressions, sorted and each once."""
+    if value is None:
+        return ()
+    lone = isinstance(value, str | bytes) or not isinstance(value, Iterable)
+    # A calendar of holidays is often a mapping from dates to names.
+    given = value if isinstance(value, Iterable | Mapping) and not lone else (value,)
+    items: set[str] = set()
+    for number, item in enumerate(given):
+        lines = item.splitlines() if isinstance(item, str) else [item]
+        items.update(
+            _exclusion(line) for line in lines if not isinstance(line, str) or line.strip()
+        )
+        if max(number + 1, len(items)) > MAX_EXCLUSIONS:
+            raise InvalidInput(
+                f"exclude has over {MAX_EXCLUSIONS:,} items. Write recurring ones as cron "
+                "expressions, such as '* * 25 12 *'."
+            )
+    return tuple(sorted(items))
+
+
+def _exclusion(item: object) -> str:
+    if isinstance(item, date) and not isinstance(item, datetime):
+        return item.isoformat()
+    text = _tidied("exclude", item) if isinstance(item, str) else ""
+    if found := _DATE.fullmatch(text):
+        text = "-".join(part.zfill(2) for part in found.groups() if part)
+        parse_exclusion((text,))
+        return text
+    if text.count(" ") < 3 and not text.startswith("@"):
+        raise InvalidInput(
+            f"exclude {quoted(item)} is neither a date nor a cron expression. Give a date with no "
+            "time and the year first, as '2027-12-25', or an expression such as '* * * * SAT,SUN'."
+        )
+    if HASHED.search(text):
+        raise InvalidInput(f"exclude {quoted(item)} holds H. Give the times to exclude as numbers.")
+    return _cron_text(text)
+
+
+def seed_of(actor: str, name: str, expression: str) -> str:
+    """What fixes an expression's `H`. Empty for any other, so equal timings stay equal."""
+    return f"{actor}\n{name}" if "H" in expression and _uses_hash(expression) else ""
+
+
+@lru_cache(maxsize=4096)
+def _uses_hash(expression: str) -> bool:
+    return HASHED.search(expression) is not None
