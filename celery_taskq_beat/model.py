@@ -127,6 +127,7 @@ class Fire:
     retries: int
     worker: str | None
     error: str | None
+    resent_as: str | None
 
 
 class Skip(NamedTuple):
@@ -141,3 +142,10 @@ class Skip(NamedTuple):
     slots: int = 1
     partial: bool = False  # counting was cut short: there were at least this many
     detail: str | None = None
+
+
+class Holder(NamedTuple):
+    """The fire that has an idempotency or identity key."""
+
+    fire_id: str
+    task_id: str

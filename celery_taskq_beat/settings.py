@@ -42,7 +42,6 @@ def _setting(default: Any, read: Callable[[str, Any], Any]) -> Any:
     return field(default_factory=lambda: default, metadata={"read": read}, repr=False)
 
 
-_period = partial(values.duration, positive=True)
 _positive = partial(values.count, least=1)
 
 
@@ -54,14 +53,14 @@ class Settings:
     schema: str | None = _setting(None, values.key)
     engine_options: Mapping[str, Any] = _setting({}, _mapping)
     auto_migrate: bool = _setting(True, values.flag)
-    tick_interval: timedelta = _setting(timedelta(seconds=1), _period)
-    tick_deadline: timedelta = _setting(timedelta(seconds=5), _period)
-    payload_factory_timeout: timedelta = _setting(timedelta(seconds=5), _period)
+    tick_interval: timedelta = _setting(timedelta(seconds=1), values.period)
+    tick_deadline: timedelta = _setting(timedelta(seconds=5), values.period)
+    payload_factory_timeout: timedelta = _setting(timedelta(seconds=5), values.period)
     factory_concurrency: int = _setting(8, _positive)
-    retry_delay: timedelta = _setting(timedelta(seconds=30), _period)
+    retry_delay: timedelta = _setting(timedelta(seconds=30), values.period)
     auto_disable_threshold: int = _setting(3, _positive)
-    pending_timeout: timedelta = _setting(timedelta(hours=1), _period)
-    history_retention: timedelta = _setting(timedelta(days=7), _period)
+    pending_timeout: timedelta = _setting(timedelta(hours=1), values.period)
+    history_retention: timedelta = _setting(timedelta(days=7), values.period)
     max_payload_size: int = _setting(1024 * 1024, _positive)
     encryption_keys: tuple[str, ...] = _setting((), _keys)
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import TypeVar
 
@@ -30,6 +30,7 @@ _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 
 Choice = TypeVar("Choice", bound=str)
+Value = TypeVar("Value")
 
 
 def seconds_in(text: str) -> float | None:
@@ -58,6 +59,14 @@ def duration(field: str, value: object, *, positive: bool = False) -> timedelta:
         least = "more than 0" if positive else "0 or more"
         raise InvalidInput(f"{field} is {quoted(value)}. Give {least}, and at most 100 years.")
     return timedelta(seconds=seconds)
+
+
+def period(field: str, value: object) -> timedelta:
+    return duration(field, value, positive=True)
+
+
+def optional(read: Callable[[str, object], Value], field: str, value: object) -> Value | None:
+    return None if value is None else read(field, value)
 
 
 def instant(field: str, value: object) -> datetime:

@@ -35,7 +35,7 @@ def insert_rows(
 
 
 def update_rows(link: Link, table: Table, names: tuple[str, ...], rows: Rows) -> None:
-    """Sets the columns `names`, of which the first is the key."""
+    """Sets the columns `names`, of which the first is the key. A `counter` is added to."""
     key = names[0]
     for chunk in _sized_chunks(names, rows):
         same, varying = _split(names, chunk, always_varying=key)
@@ -121,14 +121,22 @@ def _update_from_arrays(
     given = _unnest(table, varying)
     key, *changed = varying
     changes = _parameters(table, same) | {name: given.c[name] for name in changed}
-    return table.update().where(table.c[key] == given.c[key]).values(changes)
+    return _update(table, table.c[key] == given.c[key], changes)
 
 
 def _update_alike(link: Link, table: Table, key: str, names: tuple[str, ...]) -> Executable:
     chosen = link.dialect.among(table.c[key], f"new_{key}")
-    return table.update().where(chosen).values(_parameters(table, names))
+    return _update(table, chosen, _parameters(table, names))
 
 
 def _update_one(_link: Link, table: Table, key: str, names: tuple[str, ...]) -> Executable:
     chosen = table.c[key] == bindparam(f"new_{key}")
-    return table.update().where(chosen).values(_parameters(table, names))
+    return _update(table, chosen, _parameters(table, names))
+
+
+def _update(table: Table, chosen: Any, changes: Mapping[str, Any]) -> Executable:
+    # Adding keeps rows with different counts alike, so that one statement serves them all.
+    added = {
+        name: table.c[name] + changes[name] for name in changes if "counter" in table.c[name].info
+    }
+    return table.update().where(chosen).values({**changes, **added})

@@ -16,10 +16,13 @@ from sqlalchemy import (
     LargeBinary,
     Table,
     Text,
+    and_,
     any_,
     bindparam,
     event,
     literal_column,
+    or_,
+    tuple_,
 )
 
 from celery_taskq_beat.store.columns import Exact, FireId, Instant, Lines, Payload
@@ -55,6 +58,10 @@ class Dialect:
     def among(self, column: ColumnElement[Any], parameter: str) -> ColumnElement[bool]:
         """`column` is one of the list that is bound to `parameter`."""
         return column.in_(bindparam(parameter, expanding=True))
+
+    def after(self, first: Any, second: Any) -> ColumnElement[bool]:
+        """The two columns sort after the values bound to `after_first` and `after_second`."""
+        return tuple_(first, second) > tuple_(*_position(first, second))
 
     def upsert(self, table: Table, key: list[str], changes: Changes | None = None) -> Insert:
         """An insert that changes a conflicting row, or leaves it alone.
@@ -141,6 +148,11 @@ class MySQL(Dialect):
         shift = f" + INTERVAL {offset // timedelta(microseconds=1)} MICROSECOND" if offset else ""
         return literal_column(f"(UTC_TIMESTAMP(6){shift})", Instant)
 
+    def after(self, first: Any, second: Any) -> ColumnElement[bool]:
+        # A row comparison would not become an index range here.
+        at_first, at_second = _position(first, second)
+        return or_(first > at_first, and_(first == at_first, second > at_second))
+
     def upsert(self, table: Table, key: list[str], changes: Changes | None = None) -> Insert:
         from sqlalchemy.dialects.mysql import insert
 
@@ -149,6 +161,10 @@ class MySQL(Dialect):
         return statement.on_duplicate_key_update(
             dict(changes(statement.inserted)) if changes else unchanged
         )
+
+
+def _position(first: Any, second: Any) -> tuple[Any, Any]:
+    return bindparam("after_first", type_=first.type), bindparam("after_second", type_=second.type)
 
 
 def plain_type(column: ColumnElement[Any]) -> Any:

@@ -37,7 +37,7 @@ def _claim_columns() -> list[Column[Any]]:
     """A claim matches the id, which is never reused, and the version."""
     return [
         Column("id", RowId, primary_key=True),
-        Column("version", BigInteger, nullable=False),
+        Column("version", BigInteger, nullable=False, info={"counter": True}),
         Column("due_at", Instant),  # the next attempt; NULL while nothing can fire
     ]
 
@@ -84,7 +84,7 @@ schedules = Table(
     Column("consecutive_failures", Integer, nullable=False),
     Column("last_fire_error", Exact(None)),
     Column("last_fired_at", Instant),
-    Column("run_count", BigInteger, nullable=False),
+    Column("run_count", BigInteger, nullable=False, info={"counter": True}),
     Column("created_at", Instant, nullable=False),
     Column("updated_at", Instant, nullable=False),
     UniqueConstraint("actor", "name", name="taskq_schedules_identity"),
@@ -151,6 +151,7 @@ fires = Table(
     Column("sender", Exact()),  # the beat that holds, or last held, the lease
     Column("created_at", Instant, nullable=False),
     Column("sent_at", Instant),
+    Column("resent_as", FireId),
     *run_columns(),
     Index("taskq_fires_state", "state", "seen_at"),
     Index("taskq_fires_actor", "actor", "state", "seen_at"),

@@ -1,0 +1,74 @@
+"""Whether one more fire may join those that are unfinished."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from datetime import datetime
+from typing import Literal
+
+from celery_taskq_beat.model import Holder, NewFire, Overlap, Policy, Source
+
+Collision = Literal["singleton", "max_pending"]
+NO_RULES = Policy()
+
+
+class Ledger:
+    """What was unfinished under admission's locks, and what has been admitted since."""
+
+    def __init__(
+        self,
+        policies: Mapping[str, Policy],
+        counts: Iterable[tuple[str, str, int]] = (),
+        overlapping: Mapping[int, set[Source]] | None = None,
+        holders: Mapping[tuple[str, str], Holder] | None = None,
+        locked_out: Collection[str] = (),
+    ) -> None:
+        self.policies = policies  # only actors that have a rule
+        self.locked_out = locked_out  # actors that someone else is admitting just now
+        self._overlapping = dict(overlapping or {})
+        self._holders = dict(holders or {})
+        self._unfinished: Counter[str] = Counter()
+        self._waiting: Counter[str] = Counter()
+        for actor, state, count in counts:
+            self._unfinished[actor] += count
+            self._waiting[actor] += count if state != "running" else 0
+        self._stored = set(self._unfinished)
+
+    def collision(self, actor: str, *, forced: bool = False) -> Collision | None:
+        policy = self.policies.get(actor, NO_RULES)
+        if policy.singleton and not forced and self._unfinished[actor]:
+            return "singleton"
+        if policy.max_pending is not None and self._waiting[actor] >= policy.max_pending:
+            return "max_pending"
+        return None
+
+    def detection_path(self, actor: str) -> str:
+        """Whether a collision was with a stored fire, or with one of the same batch."""
+        return "store" if actor in self._stored else "batch"
+
+    def overlap(
+        self, schedule_id: int, overlap: Overlap, source: Source
+    ) -> Literal["suppress", "hold"] | None:
+        others = self._overlapping.get(schedule_id)
+        if overlap == "allow" or not others:
+            return None
+        # A backfill neither loses its own slots nor costs the schedule a regular one.
+        involves_backfill = source == "backfill" or others == {"backfill"}
+        return "suppress" if overlap == "skip" and not involves_backfill else "hold"
+
+    def holder(self, actor: str, identity_key: str | None) -> Holder | None:
+        """The fire that makes a call with this key a duplicate."""
+        return self._holders.get((actor, identity_key)) if identity_key else None
+
+    def admit(self, fire: NewFire, now: datetime, overlap: Overlap = "allow") -> NewFire:
+        """Counts the fire, and gives it back as it is to be stored."""
+        if overlap != "allow" and fire.schedule_id:
+            self._overlapping.setdefault(fire.schedule_id, set()).add(fire.source)
+        policy = self.policies.get(fire.actor)
+        if policy is None:
+            return fire
+        self._unfinished[fire.actor] += 1
+        self._waiting[fire.actor] += 1
+        if policy.unique_for is None or fire.identity_key is None:
+            return fire
+        self._holders[fire.actor, fire.identity_key] = Holder(fire.id, fire.task_id)
+        return fire._replace(unique_until=now + policy.unique_for)

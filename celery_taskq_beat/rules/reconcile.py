@@ -1,0 +1,81 @@
+"""Brings stored schedules in line with what the code declares."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import NamedTuple, Protocol
+
+from celery_taskq_beat.model import Owner
+from celery_taskq_beat.rows import Definition, Identity, ScheduleRow
+from celery_taskq_beat.rules import edits
+
+
+class Declaration(NamedTuple):
+    definition: Definition
+    digest: str
+    enabled: bool
+    owner: Owner
+
+
+class Beat(Protocol):
+    @property
+    def fingerprint(self) -> str: ...
+
+    @property
+    def youth(self) -> int: ...
+
+
+@dataclass
+class Changes:
+    created: list[ScheduleRow] = field(default_factory=list)
+    updated: list[ScheduleRow] = field(default_factory=list)
+    retired: list[ScheduleRow] = field(default_factory=list)
+    reverted: list[ScheduleRow] = field(default_factory=list)  # enabled after an auto-disable
+    shadowed: list[ScheduleRow] = field(default_factory=list)  # an operator's row has the identity
+
+
+def ruling_fingerprint(live: Iterable[Beat]) -> str | None:
+    youngest = max(live, key=lambda beat: beat.youth, default=None)
+    return youngest.fingerprint if youngest else None
+
+
+def changes(
+    declared: Mapping[Identity, Declaration],
+    stored: Mapping[Identity, ScheduleRow],
+    now: datetime,
+    *,
+    revert_auto_disables: bool,
+) -> Changes:
+    """A row of `stored` that is code-owned and not in `declared` is retired."""
+    found = Changes()
+    for identity, row in stored.items():
+        if identity not in declared and row.owner == "code" and not row.retired:
+            found.retired.append(edits.retired(row, now))
+    for identity, declaration in declared.items():
+        owner = declaration.owner
+        standing = {"owner": owner, "declaration": declaration.digest if owner == "code" else None}
+        old = stored.get(identity)
+        if old is None:
+            disabled_by = None if declaration.enabled else owner
+            new = edits.created(declaration.definition, now, disabled_by=disabled_by, **standing)
+            found.created.append(new)
+        elif old.owner == "operator":
+            found.shadowed += [old] if owner == "code" else []
+        else:
+            new = old
+            if old.retired or old.declaration != standing["declaration"]:
+                new = edits.edited(old, declaration.definition, now, retired=False, **standing)
+                new = _switched(new, declaration.enabled, now)
+            if revert_auto_disables and new.disabled_by == "auto" and declaration.enabled:
+                found.reverted.append(edits.enabled(new, now))
+            elif new != old:
+                found.updated.append(new)
+    return found
+
+
+def _switched(row: ScheduleRow, enabled: bool, now: datetime) -> ScheduleRow:
+    if enabled and row.disabled_by == "code":
+        return edits.enabled(row, now)
+    if not enabled and row.disabled_by != "operator":
+        return edits.disabled(row, "code", None, now)
+    return row

@@ -1,0 +1,166 @@
+"""The tick's reads and its claims."""
+
+from collections.abc import Collection, Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import Any, Literal, NamedTuple
+
+from sqlalchemy import Executable, Select, Table, and_, bindparam, exists, func, null, or_, select
+
+from celery_taskq_beat.model import SEND_LEASE
+from celery_taskq_beat.rows import OnceRow, Progress, ScheduleRow
+from celery_taskq_beat.store.bulk import update_rows
+from celery_taskq_beat.store.link import Link
+from celery_taskq_beat.store.load import blocking
+from celery_taskq_beat.store.queries import (
+    delete_among,
+    light_payload,
+    rows_among,
+    with_heavy_payloads,
+)
+from celery_taskq_beat.store.schedules import COLUMNS
+from celery_taskq_beat.store.tables import backfills, fires, once, schedules
+
+Queue = Literal["schedules", "once", "backfills"]
+Position = tuple[datetime, int]
+Share = tuple[int, int]  # this beat's place among the live ones, and their number
+
+_TABLES: dict[Queue, Table] = {"schedules": schedules, "once": once, "backfills": backfills}
+_NOT_PLANNED_WITH = ("description", "created_at", "updated_at", "disabled_note", "owner")
+_BACKFILL_PROGRESS = Progress._fields[: Progress._fields.index("deferred_at") + 1]
+
+
+class Look(NamedTuple):
+    now: datetime
+    due: frozenset[Queue]
+    has_lapsed_fires: bool
+    upcoming: datetime | None  # the next instant at which more comes due
+
+
+class Lane(NamedTuple):
+    """One kind of due work."""
+
+    queue: Queue
+    with_factory: bool = False
+
+
+class Page(NamedTuple):
+    rows: list[Any]
+    has_more: bool
+
+
+def look(link: Link) -> Look:
+    now, leased_at, *times = link.execute(link.prepared(_look)).one()
+    earliest, upcoming = times[: len(_TABLES)], times[len(_TABLES) :]
+    lapses_at = leased_at and leased_at + SEND_LEASE
+    return Look(
+        now,
+        frozenset(q for q, first in zip(_TABLES, earliest, strict=True) if first and first <= now),
+        bool(lapses_at and lapses_at <= now),
+        min((time for time in (*upcoming, lapses_at) if time and time > now), default=None),
+    )
+
+
+def _look(link: Link) -> Executable:
+    def first(column: Any, condition: Any) -> Any:
+        return select(func.min(column)).where(condition).scalar_subquery()
+
+    now = link.clock()
+    due_ats = [table.c.due_at for table in _TABLES.values()]
+    return select(
+        now,
+        first(fires.c.seen_at, fires.c.state == "unsent"),
+        *(first(due_at, due_at.is_not(None)) for due_at in due_ats),
+        *(first(due_at, due_at > now) for due_at in due_ats),
+    )
+
+
+def page(
+    link: Link,
+    lane: Lane,
+    now: datetime,
+    after: Position,
+    limit: int,
+    *,
+    pending_timeout: timedelta,
+    share: Share | None = None,
+    without_actors: Collection[str] = (),
+) -> Page:
+    """The due rows that follow `after`, oldest first."""
+    statement = link.prepared(_page, lane, pending_timeout, share, bool(without_actors))
+    bound = {"now": now, "after_first": after[0], "after_second": after[1], "most": limit}
+    found = link.execute(statement, bound | {"without": list(without_actors)}).all()
+    if lane.queue == "once":
+        rows: list[Any] = with_heavy_payloads(link, once, list(map(OnceRow._make, found)))
+    else:
+        due = list(map(ScheduleRow._make, found))
+        rows = with_heavy_payloads(link, schedules, due, key="schedule_id")
+    return Page(rows, len(found) == limit or len(rows) < len(found))
+
+
+def _page(
+    link: Link, lane: Lane, pending_timeout: timedelta, share: Share | None, excludes: bool
+) -> Executable:
+    table = _TABLES[lane.queue]
+    if table is once:
+        query = select(
+            *(light_payload(once) if n == "payload" else once.c[n] for n in OnceRow._fields)
+        )
+    else:
+        query = _slots(link, table, lane.with_factory, pending_timeout)
+    if excludes:
+        query = query.where(~link.dialect.among(once.c.actor, "without"))
+    if share:
+        # Planners take an equality to be so selective that they sort instead of using the index.
+        query = query.where((table.c.id + share[0]) % share[1] < 1)
+    order = (table.c.due_at, table.c.id)
+    due = query.where(table.c.due_at <= bindparam("now"), link.dialect.after(*order))
+    return due.order_by(*order).limit(bindparam("most"))
+
+
+def _slots(link: Link, table: Table, with_factory: bool, pending_timeout: timedelta) -> Select[Any]:
+    def column(name: str) -> Any:
+        if name == "payload":
+            return light_payload(schedules)
+        if name in _NOT_PLANNED_WITH:
+            return null()
+        return table.c[name] if name in table.c else schedules.c[name]
+
+    is_backfill = table is backfills
+    extra = (backfills.c.schedule_id, backfills.c.last_slot) if is_backfill else (null(), null())
+    factory = schedules.c.payload_factory
+    # A held row stays due, and out of sight until its turn comes: waiting writes nothing.
+    is_busy = exists().where(fires.c.schedule_id == schedules.c.id, blocking(link, pending_timeout))
+    query = select(*map(column, COLUMNS), *extra).where(
+        factory.is_not(None) if with_factory else factory.is_(None),
+        or_(~table.c.held, schedules.c.overlap == "allow", ~is_busy),
+    )
+    if is_backfill:
+        regular_slot_waits = and_(schedules.c.held, schedules.c.due_at.is_not(None))
+        joined = query.join_from(backfills, schedules, backfills.c.schedule_id == schedules.c.id)
+        return joined.where(~regular_slot_waits)
+    return query
+
+
+def lock(link: Link, queue: Queue, ids: Sequence[int]) -> Mapping[int, int]:
+    """Locks the rows that nobody else holds, and gives their versions by id."""
+    return dict(rows_among(link, _lock, ids, _TABLES[queue]))
+
+
+def _lock(link: Link, table: Table) -> Executable:
+    query = select(table.c.id, table.c.version).where(link.dialect.among(table.c.id, "keys"))
+    return query.with_for_update(skip_locked=True)
+
+
+def advance(link: Link, queue: Queue, progress: Sequence[Progress]) -> None:
+    """Moves locked schedules or backfills on. A backfill with nothing left is removed."""
+    if queue == "schedules":
+        update_rows(link, schedules, Progress._fields, progress)
+        return
+    unfinished = [step[: len(_BACKFILL_PROGRESS)] for step in progress if step.due_at]
+    update_rows(link, backfills, _BACKFILL_PROGRESS, unfinished)
+    delete_among(link, backfills.c.id, [step.id for step in progress if not step.due_at])
+
+
+def mark_deferred(link: Link, queue: Queue, ids: Sequence[int], now: datetime) -> None:
+    """The version stays, so that another beat that has the payload can still claim the slot."""
+    update_rows(link, _TABLES[queue], ("id", "deferred_at"), [(id_, now) for id_ in ids])

@@ -1,0 +1,107 @@
+"""The outbox: fires from their insert until the broker has them."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime, timedelta
+
+from sqlalchemy import Executable, bindparam, func, or_, select
+
+from celery_taskq_beat.model import SEND_LEASE, FireState, NewFire
+from celery_taskq_beat.store.bulk import insert_rows, update_rows
+from celery_taskq_beat.store.link import Link
+from celery_taskq_beat.store.queries import (
+    change_among,
+    light_payload,
+    rows_among,
+    with_heavy_payloads,
+)
+from celery_taskq_beat.store.tables import fires
+
+_INSERT = fires.insert()
+_unsent = fires.c.state == "unsent"
+# Spelled so that no planner prefers the index on state, whose statistics always lag, to the key.
+_still_unsent = func.coalesce(fires.c.state, "") == "unsent"
+
+
+def insert(link: Link, new: Sequence[NewFire], now: datetime, sender: str | None) -> None:
+    """The sender takes the lease on copy 1. With none, the first beat to look sends it."""
+    lease = {"copy": 1, "seen_at": now} if sender else {"copy": 0, "seen_at": now - SEND_LEASE}
+    insert_rows(
+        link, _INSERT, NewFire._fields, new, state="unsent", created_at=now, sender=sender, **lease
+    )
+
+
+def insert_failed(link: Link, failed: Sequence[tuple[NewFire, str]], now: datetime) -> None:
+    """Enters in history slots that never became a message, each with its error."""
+    rows = [(*fire, error) for fire, error in failed]
+    times = dict.fromkeys(("created_at", "seen_at", "finished_at"), now)
+    insert_rows(link, _INSERT, (*NewFire._fields, "error"), rows, state="failed", copy=0, **times)
+
+
+def take_over(link: Link, sender: str, limit: int, *, own_too: bool) -> list[tuple[NewFire, int]]:
+    """Leases unsent fires whose lease has lapsed, and gives each with its next copy's number."""
+    rows = link.execute(link.prepared(_lapsed, own_too), {"me": sender, "most": limit}).all()
+    copies = {row[0]: row[-1] + 1 for row in rows}
+    taken = with_heavy_payloads(link, fires, [NewFire(*row[:-1]) for row in rows])
+    now = link.now()
+    leases = [(fire.id, copies[fire.id], sender, now) for fire in taken]
+    update_rows(link, fires, ("id", "copy", "sender", "seen_at"), leases)
+    return [(fire, copies[fire.id]) for fire in taken]
+
+
+def _lapsed(link: Link, own_too: bool) -> Executable:
+    lapsed = fires.c.seen_at <= link.clock(-SEND_LEASE)
+    columns = (light_payload(fires) if n == "payload" else fires.c[n] for n in NewFire._fields)
+    return (
+        select(*columns, fires.c.copy)
+        .where(_unsent, or_(lapsed, fires.c.sender == bindparam("me")) if own_too else lapsed)
+        .order_by(fires.c.seen_at, fires.c.id)
+        .limit(bindparam("most"))
+        .with_for_update(skip_locked=True)
+    )
+
+
+def mark_sent(link: Link, fire_ids: Sequence[str], etas: Mapping[str, datetime]) -> None:
+    """A worker may have been quicker, so only what is still unsent changes."""
+    change_among(link, _mark_sent, [fire_id for fire_id in fire_ids if fire_id not in etas], False)
+    if etas:
+        delayed = [{"fire": fire_id, "eta": eta} for fire_id, eta in etas.items()]
+        link.execute(link.prepared(_mark_sent, True), delayed)
+
+
+def _mark_sent(link: Link, delayed: bool) -> Executable:
+    chosen = fires.c.id == bindparam("fire") if delayed else link.dialect.among(fires.c.id, "keys")
+    seen_at = bindparam("eta") if delayed else link.clock()
+    sent = fires.update().where(chosen, _still_unsent)
+    return sent.values(state="sent", sent_at=link.clock(), seen_at=seen_at, error=None)
+
+
+def mark_refused(link: Link, reasons: Mapping[str, str]) -> None:
+    now = link.clock()
+    _note(link, reasons, state="failed", seen_at=now, finished_at=now)
+
+
+def postpone(link: Link, reasons: Mapping[str, str], delay: timedelta) -> None:
+    """Keeps fires unsent, with the reason, for any beat to try again later."""
+    _note(link, reasons, seen_at=link.clock(delay - SEND_LEASE), sender=None)
+
+
+def _note(link: Link, reasons: Mapping[str, str], **changes: object) -> None:
+    if reasons:
+        update = fires.update().where(fires.c.id == bindparam("fire"), _still_unsent)
+        rows = [{"fire": fire_id, "reason": reason} for fire_id, reason in reasons.items()]
+        link.execute(update.values(error=bindparam("reason"), **changes), rows)
+
+
+def lock(link: Link, fire_id: str) -> tuple[NewFire, FireState, str | None] | None:
+    """The fire, its state, and the id under which it was resent."""
+    rows = rows_among(link, _lock, [fire_id])
+    return (NewFire(*rows[0][:-2]), *rows[0][-2:]) if rows else None
+
+
+def _lock(link: Link) -> Executable:
+    query = select(*fires.c[(*NewFire._fields, "state", "resent_as")])
+    return query.where(link.dialect.among(fires.c.id, "keys")).with_for_update()
+
+
+def mark_resent(link: Link, fire_id: str, new_id: str) -> None:
+    update_rows(link, fires, ("id", "resent_as"), [(fire_id, new_id)])

@@ -1,0 +1,55 @@
+"""What fired, and what did not."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from sqlalchemy import select
+
+from celery_taskq_beat.ids import id_floor
+from celery_taskq_beat.model import Fire, FireState, Skip, Source
+from celery_taskq_beat.store.bulk import insert_rows
+from celery_taskq_beat.store.link import Link
+from celery_taskq_beat.store.queries import has_tag
+from celery_taskq_beat.store.tables import fires, skips
+
+FIRE_COLUMNS = tuple(fires.c[field.name] for field in fields(Fire))
+_INSERT_SKIP = skips.insert()
+
+
+class FireFilter(NamedTuple):
+    id: str | None = None
+    schedule_id: int | None = None
+    actor: str | None = None
+    name: str | None = None
+    run_key: str | None = None
+    state: FireState | None = None
+    source: Source | None = None
+    tag: str | None = None
+    since: datetime | None = None
+    until: datetime | None = None
+
+
+def fire_page(link: Link, wanted: FireFilter, before_id: str | None, limit: int) -> list[Fire]:
+    """The next fires, newest first."""
+    given = {name: value for name, value in wanted._asdict().items() if value is not None}
+    conditions: list[Any] = [fires.c[name] == given[name] for name in given if name in fires.c]
+    conditions += [has_tag(fires, wanted.tag)] if wanted.tag is not None else []
+    conditions += [fires.c.id >= id_floor(wanted.since)] if wanted.since else []
+    conditions += [fires.c.id < id_floor(wanted.until)] if wanted.until else []
+    conditions += [fires.c.id < before_id] if before_id else []
+    query = select(*FIRE_COLUMNS).where(*conditions).order_by(fires.c.id.desc()).limit(limit)
+    return [Fire(*row) for row in link.execute(query).all()]
+
+
+def add_skips(link: Link, skipped: Sequence[Skip], now: datetime) -> None:
+    insert_rows(link, _INSERT_SKIP, Skip._fields, skipped, created_at=now)
+
+
+def latest_skips(
+    link: Link, limit: int, *, schedule_id: int | None = None, run_key: str | None = None
+) -> list[Skip]:
+    chosen = skips.c.schedule_id == schedule_id if run_key is None else skips.c.run_key == run_key
+    query = select(*skips.c[Skip._fields]).where(chosen).order_by(skips.c.id.desc()).limit(limit)
+    return [Skip(*row) for row in link.execute(query)]

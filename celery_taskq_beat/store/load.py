@@ -1,0 +1,83 @@
+"""The unfinished fires that admission counts."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from datetime import timedelta
+
+from sqlalchemy import ColumnElement, Executable, and_, func, or_, select
+
+from celery_taskq_beat.model import UNFINISHED, UNSUCCESSFUL, Holder, Source
+from celery_taskq_beat.store.link import Link
+from celery_taskq_beat.store.queries import change_among, rows_among
+from celery_taskq_beat.store.tables import fires
+
+
+def blocking(link: Link, pending_timeout: timedelta) -> ColumnElement[bool]:
+    """Unfinished, and not so long in the broker that it is taken to be gone."""
+    in_hand = fires.c.state.in_(("unsent", "running"))
+    return and_(
+        fires.c.state.in_(UNFINISHED), or_(in_hand, fires.c.seen_at > link.clock(-pending_timeout))
+    )
+
+
+def of_actors(
+    link: Link, actors: Sequence[str], pending_timeout: timedelta
+) -> list[tuple[str, str, int]]:
+    """How many blocking fires each actor has in each state."""
+    return rows_among(link, _of_actors, actors, pending_timeout)
+
+
+def _of_actors(link: Link, pending_timeout: timedelta) -> Executable:
+    return (
+        select(fires.c.actor, fires.c.state, func.count())
+        .where(link.dialect.among(fires.c.actor, "keys"), blocking(link, pending_timeout))
+        .group_by(fires.c.actor, fires.c.state)
+    )
+
+
+def of_schedules(
+    link: Link, schedule_ids: Sequence[int], pending_timeout: timedelta
+) -> dict[int, set[Source]]:
+    """The sources of each schedule's blocking fires."""
+    sources = defaultdict(set)
+    for schedule_id, source in rows_among(link, _of_schedules, schedule_ids, pending_timeout):
+        sources[schedule_id].add(source)
+    return sources
+
+
+def _of_schedules(link: Link, pending_timeout: timedelta) -> Executable:
+    return select(fires.c.schedule_id, fires.c.source).where(
+        link.dialect.among(fires.c.schedule_id, "keys"), blocking(link, pending_timeout)
+    )
+
+
+def revoke_unstarted(link: Link, schedule_ids: Sequence[int]) -> None:
+    change_among(link, _revoke_unstarted, schedule_ids)
+
+
+def _revoke_unstarted(link: Link) -> Executable:
+    unstarted = fires.update().where(
+        link.dialect.among(fires.c.schedule_id, "keys"),
+        fires.c.state.in_(("unsent", "sent")),
+        fires.c.started_at.is_(None),
+        fires.c.source != "backfill",
+    )
+    reason = "A later slot took its place (overlap='cancel_other')."
+    return unstarted.values(
+        state="revoked", seen_at=link.clock(), finished_at=link.clock(), error=reason
+    )
+
+
+def identity_holders(link: Link, identity_keys: Sequence[str]) -> dict[tuple[str, str], Holder]:
+    """The latest fire that `unique_for` still protects, by actor and identity key."""
+    rows = rows_among(link, _identity_holders, identity_keys)
+    return {(actor, key): Holder(*holder) for actor, key, *holder in rows}
+
+
+def _identity_holders(link: Link) -> Executable:
+    return (
+        select(fires.c.actor, fires.c.identity_key, fires.c.id, fires.c.task_id)
+        .where(link.dialect.among(fires.c.identity_key, "keys"))
+        .where(fires.c.unique_until > link.clock(), fires.c.state.not_in(UNSUCCESSFUL))
+        .order_by(fires.c.unique_until)
+    )

@@ -1,0 +1,87 @@
+"""Pending one-offs."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import Executable, Insert, bindparam, null, select
+
+from celery_taskq_beat.rows import OnceRow
+from celery_taskq_beat.store.bulk import CHUNK, insert_rows, update_rows
+from celery_taskq_beat.store.link import Link
+from celery_taskq_beat.store.queries import delete_among, has_tag, page_after, rows_among
+from celery_taskq_beat.store.tables import once
+
+_WRITTEN = OnceRow._fields[:-1]
+
+
+def put(link: Link, row: OnceRow) -> bool:
+    """Stores the entry in one statement, and tells whether it replaced one."""
+    result = link.execute(link.prepared(_put_one), dict(zip(_WRITTEN, row, strict=False)))
+    # MySQL counts a replacement as two rows.
+    return bool((result.scalar_one() if link.dialect.has_returning else result.rowcount) > 1)
+
+
+def put_many(link: Link, rows: Sequence[OnceRow]) -> set[str]:
+    """Stores entries with distinct run keys, and gives the keys that replaced one."""
+    ordered = sorted(row[:-1] for row in rows)  # One order for all callers avoids deadlocks.
+    insert_rows(link, link.prepared(_upsert), _WRITTEN, ordered)
+    return {row[0] for row in rows_among(link, _replaced, [row[0] for row in ordered])}
+
+
+def _upsert(link: Link) -> Insert:
+    def replacement(new: Any) -> dict[str, Any]:
+        return {name: new[name] for name in _WRITTEN[1:]} | {"version": once.c.version + 1}
+
+    return link.dialect.upsert(once, ["run_key"], replacement)
+
+
+def _put_one(link: Link) -> Executable:
+    upsert = _upsert(link).inline()
+    return upsert.returning(once.c.version) if link.dialect.has_returning else upsert
+
+
+def _replaced(link: Link) -> Executable:
+    chosen = link.dialect.among(once.c.run_key, "keys")
+    return select(once.c.run_key).where(chosen, once.c.version > 1)
+
+
+def cancel(link: Link, run_key: str) -> bool:
+    return link.execute(link.prepared(_cancel), {"key": run_key}).rowcount > 0
+
+
+def _cancel(_link: Link) -> Executable:
+    return once.delete().where(once.c.run_key == bindparam("key"))
+
+
+def remove(link: Link, ids: Sequence[int]) -> None:
+    delete_among(link, once.c.id, ids)
+
+
+def postpone(link: Link, waits: Sequence[tuple[int, datetime, str]]) -> None:
+    """Gives locked entries, by id, the time of their next attempt and the reason."""
+    update_rows(link, once, ("id", "due_at", "error", "version"), [(*wait, 1) for wait in waits])
+
+
+def page(
+    link: Link,
+    after: OnceRow | None,
+    *,
+    before: datetime | None = None,
+    since: datetime | None = None,
+    actor: str | None = None,
+    run_key: str | None = None,
+    tag: str | None = None,
+    with_payload: bool = False,
+    limit: int = CHUNK,
+) -> list[OnceRow]:
+    """The next entries in order of time."""
+    conditions: list[Any] = [once.c.run_at < before] if before else []
+    conditions += [once.c.run_at >= since] if since else []
+    conditions += [once.c.actor == actor] if actor is not None else []
+    conditions += [once.c.run_key == run_key] if run_key is not None else []
+    conditions += [has_tag(once, tag)] if tag is not None else []
+    columns = [once.c[n] if with_payload or n != "payload" else null() for n in OnceRow._fields]
+    query = select(*columns).where(*conditions).limit(limit)
+    position = (after.run_at, after.id) if after else None
+    return [OnceRow(*row) for row in page_after(link, query, (once.c.run_at, once.c.id), position)]

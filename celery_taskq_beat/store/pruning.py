@@ -1,0 +1,63 @@
+"""Removes old history in small steps."""
+
+from datetime import datetime
+
+from sqlalchemy import Executable, and_, bindparam, exists, or_, select
+
+from celery_taskq_beat.ids import id_floor
+from celery_taskq_beat.model import UNSUCCESSFUL
+from celery_taskq_beat.store import keys, runs
+from celery_taskq_beat.store.link import Link
+from celery_taskq_beat.store.queries import delete_among
+from celery_taskq_beat.store.tables import fires, schedules, skips
+
+STEP = 1000
+
+
+def prune_fires(link: Link, cutoff: datetime, after_id: str) -> tuple[str, bool]:
+    """Looks at the next old fires. Gives the last id seen, and whether more may follow."""
+    bound = {"after": after_id, "before": id_floor(cutoff), "cutoff": cutoff}
+    rows = link.execute(link.prepared(_old_fires), bound).all()
+    gone = [row for row in rows if row.is_prunable]
+    # Without its fire, a key would count as kept for good.
+    given_up = [row for row in gone if row.idempotency_key and row.state in UNSUCCESSFUL]
+    keys.release(link, [(row.idempotency_key, row.id) for row in given_up])
+    if ids := [row.id for row in gone]:
+        runs.delete_members(link, ids)
+        delete_among(link, fires.c.id, ids)
+    return (rows[-1].id if rows else after_id), len(rows) == STEP
+
+
+def _old_fires(link: Link) -> Executable:
+    later = fires.alias("later")
+    latest_id = (
+        select(later.c.id)
+        .where(later.c.schedule_id == fires.c.schedule_id)
+        .order_by(later.c.schedule_id.desc(), later.c.id.desc())
+        .limit(1)
+        .scalar_subquery()
+    )
+    is_prunable = and_(
+        fires.c.state.not_in(("unsent", "running")),
+        fires.c.seen_at < bindparam("cutoff"),
+        or_(fires.c.unique_until.is_(None), fires.c.unique_until < link.clock()),
+        or_(
+            fires.c.schedule_id.is_(None),
+            fires.c.id < latest_id,
+            ~exists().where(schedules.c.id == fires.c.schedule_id),
+        ),
+    )
+    return (
+        select(*fires.c["id", "state", "idempotency_key"], is_prunable.label("is_prunable"))
+        .where(fires.c.id > bindparam("after"), fires.c.id < bindparam("before"))
+        .order_by(fires.c.id)
+        .limit(STEP)
+        .with_for_update(skip_locked=True, of=fires)
+    )
+
+
+def prune_skips(link: Link, cutoff: datetime) -> bool:
+    """Tells whether more may follow."""
+    old = select(skips.c.id).where(skips.c.created_at < cutoff).order_by(skips.c.created_at)
+    ids = link.execute(old.limit(STEP).with_for_update(skip_locked=True)).scalars().all()
+    return delete_among(link, skips.c.id, ids) == STEP

@@ -1,0 +1,143 @@
+"""Reads and edits schedules. The tick's own queries are in `due`."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from sqlalchemy import ColumnElement, Executable, Insert, and_, not_, select
+
+from celery_taskq_beat.model import DisabledBy, ScheduleState
+from celery_taskq_beat.rows import Identity, ScheduleRow
+from celery_taskq_beat.store.bulk import CHUNK, insert_rows, update_rows
+from celery_taskq_beat.store.link import Link
+from celery_taskq_beat.store.queries import (
+    delete_among,
+    has_tag,
+    light_payload,
+    page_after,
+    rows_among,
+    with_heavy_payloads,
+)
+from celery_taskq_beat.store.tables import backfills, schedules, skips
+
+COLUMNS = ScheduleRow._fields[: ScheduleRow._fields.index("id") + 1]
+_EDITED = ("id", *(name for name in COLUMNS if name not in ("id", "version", "run_count")))
+_ACTORS_PER_QUERY = 20
+
+_in_use = and_(not_(schedules.c.retired), schedules.c.disabled_by.is_(None))
+STATES: dict[ScheduleState, ColumnElement[bool]] = {
+    "enabled": schedules.c.due_at.is_not(None),
+    "disabled": and_(not_(schedules.c.retired), schedules.c.disabled_by.is_not(None)),
+    "retired": schedules.c.retired.is_(True),
+    "finished": and_(_in_use, schedules.c.due_at.is_(None)),
+}
+
+
+class Declared(NamedTuple):
+    """Enough of a code-owned row to tell whether reconciling must touch it."""
+
+    actor: str
+    name: str
+    declaration: str
+    retired: bool
+    disabled_by: DisabledBy | None
+
+
+def by_id(link: Link, schedule_id: int, *, lock: bool = False) -> ScheduleRow | None:
+    rows = rows_among(link, _by_id, [schedule_id], lock)
+    return ScheduleRow(*rows[0]) if rows else None
+
+
+def _by_id(link: Link, lock: bool) -> Executable:
+    query = select(*schedules.c[COLUMNS]).where(link.dialect.among(schedules.c.id, "keys"))
+    return query.with_for_update() if lock else query
+
+
+def by_identity(
+    link: Link, identities: Iterable[Identity], *, lock: bool = False
+) -> dict[Identity, ScheduleRow]:
+    wanted = set(identities)
+    statement = link.prepared(_by_identity, lock)
+    found = {}
+    for actors, names in _groups(sorted(wanted)):
+        for row in link.execute(statement, {"actors": actors, "names": names}).all():
+            if (identity := (row[0], row[1])) in wanted:
+                found[identity] = ScheduleRow(*row)
+    return found
+
+
+def _groups(identities: list[Identity]) -> Iterator[tuple[list[str], list[str]]]:
+    """Few actors with many names each, since the index is probed for every pair."""
+    actors: list[str] = []
+    names: list[str] = []
+    for actor, name in identities:
+        if len(names) == CHUNK or len(actors) == _ACTORS_PER_QUERY:
+            yield actors, names
+            actors, names = [], []
+        if actor not in actors[-1:]:
+            actors.append(actor)
+        names.append(name)
+    if names:
+        yield actors, names
+
+
+def _by_identity(link: Link, lock: bool) -> Executable:
+    among = link.dialect.among
+    query = select(*schedules.c[COLUMNS]).where(
+        among(schedules.c.actor, "actors"), among(schedules.c.name, "names")
+    )
+    return query.with_for_update() if lock else query
+
+
+def page(
+    link: Link,
+    after: Identity | None,
+    *,
+    actor: str | None = None,
+    tag: str | None = None,
+    state: ScheduleState | None = None,
+) -> list[ScheduleRow]:
+    """The next schedules in order of identity."""
+    columns = [light_payload(schedules) if n == "payload" else schedules.c[n] for n in COLUMNS]
+    conditions: list[Any] = [STATES[state]] if state else []
+    conditions += [schedules.c.actor == actor] if actor is not None else []
+    conditions += [has_tag(schedules, tag)] if tag is not None else []
+    query = select(*columns).where(*conditions).limit(CHUNK)
+    rows = page_after(link, query, (schedules.c.actor, schedules.c.name), after)
+    return with_heavy_payloads(link, schedules, [ScheduleRow(*row) for row in rows])
+
+
+def actors(link: Link, limit: int) -> list[str]:
+    return list(link.execute(select(schedules.c.actor).distinct().limit(limit)).scalars())
+
+
+def names(link: Link, actor: str, limit: int) -> list[str]:
+    query = select(schedules.c.name).where(schedules.c.actor == actor).limit(limit)
+    return list(link.execute(query).scalars())
+
+
+def declared(link: Link) -> list[Declared]:
+    query = select(*schedules.c[Declared._fields]).where(schedules.c.declaration.is_not(None))
+    return [Declared(*row) for row in link.execute(query).all()]
+
+
+def insert(link: Link, rows: Sequence[ScheduleRow]) -> None:
+    """Leaves out rows whose identity is taken."""
+    columns = COLUMNS[:-1]
+    insert_rows(link, link.prepared(_insert), columns, [row[: len(columns)] for row in rows])
+
+
+def _insert(link: Link) -> Insert:
+    return link.dialect.upsert(schedules, ["actor", "name"])
+
+
+def save(link: Link, rows: Sequence[ScheduleRow]) -> None:
+    """Writes edited rows, which the caller has locked. Claims of their old versions then lose."""
+    edited = attrgetter(*_EDITED)
+    update_rows(link, schedules, (*_EDITED, "version"), [(*edited(row), 1) for row in rows])
+
+
+def delete(link: Link, schedule_id: int) -> None:
+    """Its fires stay in history."""
+    for column in (schedules.c.id, backfills.c.schedule_id, skips.c.schedule_id):
+        delete_among(link, column, [schedule_id])
