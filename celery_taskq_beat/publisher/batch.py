@@ -1,0 +1,158 @@
+"""Publishes a batch of fires, and tells what became of each."""
+
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime
+from typing import NamedTuple
+
+from celery import Celery
+from kombu.exceptions import OperationalError
+
+from celery_taskq_beat import values
+from celery_taskq_beat.errors import InvalidInput
+from celery_taskq_beat.model import Outgoing
+from celery_taskq_beat.publisher.composer import Around, Composer, run_eagerly, runs_eagerly
+from celery_taskq_beat.publisher.diversion import Diversion
+from celery_taskq_beat.publisher.failures import BrokerUnavailable, outage_of, reason_of
+from celery_taskq_beat.publisher.line import Line
+from celery_taskq_beat.publisher.recorder import Parcel, recorder_for
+
+_LINGER = 0.05  # seconds that a message may wait in a buffer, so that a slow batch makes progress
+
+
+class Published(NamedTuple):
+    """A message in neither list may or may not have arrived: send its next copy later."""
+
+    sent: list[Outgoing]  # confirmed by the broker
+    refused: list[tuple[Outgoing, str]]  # will never be taken, and why
+    outage: BrokerUnavailable | None
+    delays: dict[str, datetime]  # by fire id, the eta of each sent message that has one
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.composed: list[tuple[Outgoing, list[Parcel]]] = []
+        self.refused: list[tuple[Outgoing, str]] = []
+        self.outage: BrokerUnavailable | None = None
+
+    def published(self) -> Published:
+        result = Published([], self.refused, self.outage, {})
+        for message, parcels in self.composed:
+            is_sent = is_delayed = True
+            for parcel in parcels:
+                if not parcel.is_task:
+                    continue
+                if parcel.refusal:
+                    result.refused.append((message, parcel.refusal))
+                    break
+                is_sent &= parcel.is_confirmed
+                is_delayed &= bool(parcel.eta)
+            else:
+                if is_sent:
+                    result.sent.append(message)
+                    if is_delayed and (etas := [each.eta for each in parcels if each.is_task]):
+                        with suppress(InvalidInput):
+                            first = min(values.instant("eta", eta) for eta in etas)
+                            result.delays[message.fire.id] = first
+        return result
+
+
+class Publisher:
+    """For one thread at a time. Building one does no I/O, and a forked child connects anew."""
+
+    def __init__(self, app: Celery) -> None:
+        self._app = app
+        self._pid = os.getpid()
+        self._line = Line(app)
+        self._diversion: Diversion | None = None
+
+    def connect(self) -> None:
+        """Makes sure of a live connection, or raises `BrokerUnavailable`."""
+        self._leave_parent()
+        if not self._app.conf.task_always_eager:
+            self._line.open()
+
+    def close(self) -> None:
+        self._leave_parent()
+        self._line.close()
+
+    def publish(
+        self, messages: Sequence[Outgoing], deadline: float, around: Around | None = None
+    ) -> Published:
+        """Never raises, and writes nothing after `deadline`, a value of `time.monotonic()`.
+
+        `around(message, headers)` wraps the making of each message, and may add headers.
+        """
+        self._leave_parent()
+        tally = _Tally()
+        try:
+            if self._app.conf.task_always_eager:
+                messages = self._run_eagerly(messages, deadline, around, tally)
+            if messages and time.monotonic() <= deadline:
+                self._send(messages, deadline, around, tally)
+        except BrokerUnavailable as outage:
+            tally.outage = outage
+        except Exception as error:
+            tally.outage = self._line.fail(error)
+        except BaseException:
+            self._line.close()  # it may hold half a batch
+            raise
+        return tally.published()
+
+    def _send(
+        self, messages: Sequence[Outgoing], deadline: float, around: Around | None, tally: _Tally
+    ) -> None:
+        broker = self._line.open()
+        self._diversion = self._diversion or Diversion(self._app)
+        recorder = recorder_for(self._app, broker.channel)
+        composer = Composer(self._app, recorder, self._diversion, around)
+        broker.begin(deadline)
+        buffered, flush_at = 0, 0.0
+        # Canvases go last, as they may wait for the result backend.
+        for message in sorted(messages, key=lambda each: bool(each.call.canvas)):
+            now = time.monotonic()
+            if now > deadline:
+                break
+            if buffered >= broker.buffer_size or now >= flush_at or message.call.canvas:
+                broker.flush()
+                now = time.monotonic()
+                buffered, flush_at = 0, now + min(_LINGER, (deadline - now) / 2)
+            try:
+                parcels = composer.parcels_of(message)
+            except BrokerUnavailable as outage:
+                tally.outage = outage
+                break
+            except OperationalError as error:  # an override has used a connection of its own
+                tally.outage = outage_of("The broker", error)
+            except Exception as error:
+                tally.refused.append((message, reason_of(error)))
+            else:
+                tally.composed.append((message, parcels))
+                broker.add(parcels, message.copy)
+                buffered += 1
+        broker.finish()
+        self._line.answered()
+
+    def _run_eagerly(
+        self, messages: Sequence[Outgoing], deadline: float, around: Around | None, tally: _Tally
+    ) -> list[Outgoing]:
+        """Runs the app's own tasks here, and returns the messages for other apps."""
+        remote = []
+        for message in messages:
+            if not runs_eagerly(self._app, message.call):
+                remote.append(message)
+            elif time.monotonic() <= deadline:
+                try:
+                    run_eagerly(self._app, message, around)
+                except Exception as error:
+                    tally.refused.append((message, reason_of(error)))
+                else:
+                    tally.composed.append((message, []))
+        return remote
+
+    def _leave_parent(self) -> None:
+        """After a fork, forgets the parent's sockets without closing them."""
+        if self._pid != os.getpid():
+            self._pid, self._line, self._diversion = os.getpid(), Line(self._app), None

@@ -1,0 +1,93 @@
+"""Carries parcels over any kombu transport, one at a time."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from kombu import Connection
+from kombu.exceptions import EncodeError
+
+from celery_taskq_beat.model import BROKER_TIMEOUT
+from celery_taskq_beat.publisher.failures import reason_of
+from celery_taskq_beat.publisher.recorder import Parcel
+
+TIMEOUT = BROKER_TIMEOUT.total_seconds()
+# What a message that cannot be put on the wire raises. No network call raises these.
+MALFORMED = (EncodeError, TypeError, ValueError, RecursionError)
+UNROUTABLE = "No queue is bound to the exchange {0.exchange!r} for the key {0.routing_key!r}."
+
+
+class Broker:
+    """One open connection. Its methods mark parcels confirmed or refused, and raise on an outage.
+
+    A batch is `begin`, then `add` for each fire with a `flush` now and then, and last `finish`.
+    """
+
+    buffer_size = 1  # fires between flushes
+    is_blocked = False
+
+    def __init__(self, connection: Connection) -> None:
+        self.channel = connection.channel()
+        self._declared: set[int] = set()
+        self._declared_in_batch: set[int] = set()
+        self._deadline = 0.0
+
+    def check(self, is_idle: bool) -> None:
+        """Raises unless the broker would take messages. Only an idle one is worth a round trip."""
+
+    def begin(self, deadline: float) -> None:
+        self._deadline = deadline
+        self._declared_in_batch.clear()
+
+    def add(self, parcels: list[Parcel], copy: int) -> None:
+        if not self._declare_for(parcels):
+            return
+        for parcel in parcels:
+            if self._is_late():
+                return
+            try:
+                self.channel.basic_publish(parcel.message, parcel.exchange, parcel.routing_key)
+            except MALFORMED as error:
+                parcel.refusal = reason_of(error)
+                return
+            parcel.is_confirmed = True
+
+    def flush(self) -> None:
+        """Writes what is buffered, or drops it if the deadline has passed."""
+
+    def finish(self) -> None:
+        self.flush()
+
+    def _is_late(self) -> bool:
+        return time.monotonic() > self._deadline
+
+    def _declare_for(self, parcels: list[Parcel]) -> bool:
+        """Declares all that a fire needs before any part of it is sent. False if it cannot go."""
+        for parcel in parcels:
+            for entity in parcel.declare:
+                key = hash(entity)  # by kind and name, as in kombu's own cache
+                if key in self._declared_in_batch:
+                    continue
+                if key not in self._declared or self._may_have_vanished(entity, parcel):
+                    if self._is_late():
+                        return False
+                    if not self._declare(entity, parcel) and parcel.is_task:
+                        return False
+                    self._declared.add(key)
+                    self._declared_in_batch.add(key)
+        return True
+
+    def _may_have_vanished(self, entity: Any, parcel: Parcel) -> bool:
+        """A virtual transport makes a queue as it writes to it, but never a binding."""
+        return bool(parcel.exchange) or not entity.can_cache_declaration
+
+    def _declare(self, entity: Any, parcel: Parcel) -> bool:
+        entity.declare(channel=self.channel)
+        return True
+
+
+def redis_timeouts(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Options for redis-py that bound every call and never repeat a write."""
+    names = ("socket_timeout", "socket_connect_timeout")
+    bounded = {name: min(float(given.get(name) or TIMEOUT), TIMEOUT) for name in names}
+    return {**bounded, "retry_on_timeout": False}

@@ -1,0 +1,90 @@
+"""Keeps one live connection to the broker, with a timeout on every call and no retry loop."""
+
+import socket
+import time
+from contextlib import suppress
+
+from celery import Celery
+from kombu import Connection
+
+from celery_taskq_beat.publisher.broker import TIMEOUT, Broker, redis_timeouts
+from celery_taskq_beat.publisher.failures import BrokerUnavailable, broker_outage, outage_of
+from celery_taskq_beat.publisher.rabbitmq import RabbitBroker
+from celery_taskq_beat.publisher.redis import RedisBroker
+
+_IDLE_AFTER = 0.5  # seconds
+
+
+class Line:
+    def __init__(self, app: Celery) -> None:
+        self._app = app
+        self._connection: Connection = None
+        self._broker: Broker | None = None
+        self._answered_at = 0.0
+
+    def open(self) -> Broker:
+        """The broker in hand if it is alive. Else each failover URL gets one try, in turn."""
+        started = time.monotonic()
+        self._connection = self._connection or self._new_connection()
+        for _ in range(max(len(self._connection.alt), 1) + bool(self._broker)):
+            try:
+                is_idle = not self._broker or started - self._answered_at > _IDLE_AFTER
+                self._broker = self._broker or self._dial()
+                self._broker.check(is_idle)
+            except Exception as error:
+                outage = self.fail(error)
+                if self._broker or time.monotonic() - started >= TIMEOUT:
+                    break
+            else:
+                if is_idle:
+                    self.answered()
+                return self._broker
+        raise outage from None
+
+    def answered(self) -> None:
+        self._answered_at = time.monotonic()
+
+    def fail(self, error: Exception) -> BrokerUnavailable:
+        outage = broker_outage(self._connection, error)
+        # A blocked connection says when it is free again. A new one would take a copy of each
+        # message, and block in its turn.
+        if not (self._broker and self._broker.is_blocked and type(error) is BlockingIOError):
+            self.close()
+            with suppress(Exception):
+                self._connection.maybe_switch_next()
+        return outage
+
+    def close(self) -> None:
+        """Drops the sockets with no farewell, which a frozen broker would never answer."""
+        self._broker = None
+        if self._connection:
+            with suppress(Exception):
+                self._connection.collect(socket.getdefaulttimeout())
+
+    def _new_connection(self) -> Connection:
+        try:
+            connection = self._app.connection_for_write()
+        except (ImportError, KeyError) as error:
+            raise outage_of("The broker's transport", error) from None
+        except Exception as error:  # its text may quote a part of the password
+            raise BrokerUnavailable(
+                f"broker_url cannot be read ({type(error).__name__}). "
+                "Check it, and percent-encode any special character in its password."
+            ) from None
+        return connection
+
+    def _dial(self) -> Broker:
+        connection = self._connection
+        connection.connect_timeout = min(connection.connect_timeout or TIMEOUT, TIMEOUT)
+        transport = connection.transport
+        options = connection.transport_options
+        if transport.driver_type == "redis":
+            options.update(redis_timeouts(options))
+            if sentinel := options.get("sentinel_kwargs"):
+                options["sentinel_kwargs"] = {**sentinel, **redis_timeouts(sentinel)}
+        connection.ensure_connection(max_retries=0, reraise_as_library_errors=False)
+        if transport.driver_name == "py-amqp":
+            return RabbitBroker(connection)
+        if transport.driver_type == "redis" and transport.implements.batch_publish:
+            return RedisBroker(connection)
+        return Broker(connection)

@@ -1,0 +1,220 @@
+"""Carries parcels to RabbitMQ: buffered writes, and one wait for the confirms of a batch."""
+
+import time
+from types import SimpleNamespace
+from typing import Any
+
+from amqp import spec
+from amqp.exceptions import AMQPError, ChannelError
+from amqp.method_framing import frame_writer
+from amqp.serialization import dumps
+from kombu import Connection
+
+from celery_taskq_beat.publisher.broker import TIMEOUT, UNROUTABLE, Broker
+from celery_taskq_beat.publisher.failures import reason_of
+from celery_taskq_beat.publisher.recorder import Parcel
+from celery_taskq_beat.values import printable
+
+_SURELY_SMALL = 4096  # bytes
+_SUSPECT_COPY = 3
+_METHOD_FRAME = 1
+
+
+class RabbitBroker(Broker):
+    """RabbitMQ refuses a message by closing the channel, which leaves the fate of its neighbours
+    unknown. So a message goes alone if none like it has been confirmed, or if it keeps coming back.
+    """
+
+    buffer_size = 50  # small, so that the broker works on one part while the next is composed
+
+    def __init__(self, connection: Connection) -> None:
+        self._amqp = connection.connection
+        self._amqp.sock.settimeout(TIMEOUT)
+        self._amqp.on_blocked = lambda reason: setattr(self, "is_blocked", True)
+        self._amqp.on_unblocked = lambda: setattr(self, "is_blocked", False)
+        super().__init__(connection)
+        # A refused declaration closes its channel too.
+        self._side_channel = connection.channel()
+        self.channel.events["basic_ack"].add(self._on_ack)
+        self.channel.events["basic_nack"].add(self._take_unconfirmed)
+        self.channel.events["basic_return"].add(self._on_return)
+        self._frames: list[bytes] = []
+        sink = SimpleNamespace(write=lambda frame: self._frames.append(bytes(frame)))
+        self._write_frames = frame_writer(self._amqp, sink)
+        self._buffer: list[tuple[Parcel, bytes]] = []
+        self._unconfirmed: dict[int, Parcel] = {}
+        self._returned: dict[Parcel, None] = {}
+        self._proven: set[tuple[Any, ...]] = set()
+        self._largest = _SURELY_SMALL
+        self._start_confirms()
+
+    def check(self, is_idle: bool) -> None:
+        try:
+            while True:
+                self._amqp.drain_events(timeout=0)
+        except TimeoutError:
+            pass
+        self._require_unblocked()
+        if is_idle:
+            self._side_channel.basic_qos(0, 0, False)
+
+    def begin(self, deadline: float) -> None:
+        super().begin(deadline)
+        self._unconfirmed.clear()
+        self._returned.clear()
+        # A named exchange may have been deleted since.
+        self._proven = {shape for shape in self._proven if not shape[0]}
+
+    def add(self, parcels: list[Parcel], copy: int) -> None:
+        if not self._declare_for(parcels):
+            return
+        framed = [(parcel, self._frame(parcel)) for parcel in parcels]
+        if any(parcel.refusal and parcel.is_task for parcel in parcels):
+            return
+        for parcel, frames in framed:
+            shape = _shape(parcel)
+            if copy < _SUSPECT_COPY and shape in self._proven and len(frames) <= self._largest:
+                self._buffer.append((parcel, frames))
+            elif frames:
+                self.finish()
+                self._send_alone(parcel, frames)
+                if parcel.is_confirmed:
+                    self._proven.add(shape)
+                    self._largest = max(self._largest, len(frames))
+                elif parcel.is_task:
+                    return
+
+    def flush(self) -> None:
+        buffer, self._buffer = self._buffer, []
+        data = b"".join(frames for _, frames in buffer)
+        if data and not self._is_late():
+            for parcel, _ in buffer:
+                self._last_tag += 1
+                self._unconfirmed[self._last_tag] = parcel
+            self._amqp.transport.write(data)
+
+    def finish(self) -> None:
+        self._confirm()
+        returned, self._returned = self._returned, {}
+        if returned:
+            # Their queues were deleted, and none of them was delivered.
+            self._forget_declarations()
+            self._buffer = [
+                (parcel, self._frame(parcel)) for parcel in returned if self._declare_for([parcel])
+            ]
+            self._confirm()
+            for parcel in self._returned:
+                parcel.refusal = UNROUTABLE.format(parcel)
+            self._returned.clear()
+
+    def _send_alone(self, parcel: Parcel, frames: bytes) -> None:
+        self._buffer.append((parcel, frames))
+        error = self._confirm()
+        if error and error.reply_code == 404 and self._declare_for([parcel]):
+            self._buffer.append((parcel, frames))
+            error = self._confirm()
+        if error:
+            parcel.refusal = _refusal(error)
+        self.finish()
+
+    def _confirm(self) -> ChannelError | None:
+        """Flushes, and waits for an answer to all that was written. Returns a channel's error."""
+        self.flush()
+        limit = min(time.monotonic(), self._deadline) + TIMEOUT
+        try:
+            while self._unconfirmed:
+                self._amqp.drain_events(timeout=max(limit - time.monotonic(), 0.01))
+                self._require_unblocked()
+        except ChannelError as error:  # py-amqp has opened the channel again
+            self._unconfirmed.clear()
+            self._forget_declarations()
+            self._start_confirms()
+            return error
+        return None
+
+    def _start_confirms(self) -> None:
+        self.channel.confirm_select()
+        self._last_tag = 0
+
+    def _forget_declarations(self) -> None:
+        self._declared.clear()
+        self._declared_in_batch.clear()
+
+    def _require_unblocked(self) -> None:
+        if self.is_blocked:
+            raise BlockingIOError("it blocks publishers, being short of memory or disk")
+
+    def _frame(self, parcel: Parcel) -> bytes:
+        """The bytes for the wire. It refuses what would make RabbitMQ close the connection."""
+        self._frames.clear()
+        try:
+            route = (0, parcel.exchange, parcel.routing_key, parcel.needs_queue, False)
+            self._write_frames(
+                _METHOD_FRAME,
+                self.channel.channel_id,
+                spec.Basic.Publish,
+                dumps("Bssbb", route),
+                parcel.message,
+            )
+        except Exception as error:
+            parcel.refusal = f"AMQP cannot carry a header or an option: {reason_of(error)}"
+        if parcel.immediate:
+            parcel.refusal = "RabbitMQ does not support the option 'immediate'."
+        if any(len(frame) > self._amqp.frame_max for frame in self._frames):
+            parcel.refusal = f"The headers exceed a frame of {self._amqp.frame_max:,} bytes."
+        return b"" if parcel.refusal else b"".join(self._frames)
+
+    def _may_have_vanished(self, entity: Any, parcel: Parcel) -> bool:
+        """A message for any other deleted queue comes back."""
+        return not entity.can_cache_declaration
+
+    def _declare(self, entity: Any, parcel: Parcel) -> bool:
+        self.finish()  # so that any error is this declaration's
+        try:
+            entity.declare(channel=self._side_channel)
+        except ChannelError as error:
+            # A queue whose cluster node is down is "not found" too, but will be back.
+            if error.reply_code != 404 or " - no " in str(error):
+                parcel.refusal = _refusal(error)
+            return False
+        except AMQPError as error:
+            if error.reply_code in (503, 540):  # such as an unknown type of exchange
+                parcel.refusal = _refusal(error)
+            raise
+        except OSError:
+            raise
+        except Exception as error:
+            parcel.refusal = reason_of(error)
+            return False
+        return True
+
+    def _on_ack(self, tag: int, multiple: bool) -> None:
+        for parcel in self._take_unconfirmed(tag, multiple):
+            parcel.is_confirmed = parcel not in self._returned
+
+    def _take_unconfirmed(self, tag: int, multiple: bool) -> list[Parcel]:
+        tags = [each for each in self._unconfirmed if each <= tag] if multiple else [tag]
+        return [self._unconfirmed.pop(each) for each in tags if each in self._unconfirmed]
+
+    def _on_return(self, error: Exception, exchange: str, routing_key: str, message: Any) -> None:
+        """A return comes before its message's confirm, and carries no tag."""
+        wanted = (exchange, routing_key, _identity(message))
+        for parcel in self._unconfirmed.values():
+            found = (parcel.exchange, parcel.routing_key or "", _identity(parcel.message))
+            if found == wanted and parcel not in self._returned:
+                self._returned[parcel] = None
+                return
+
+
+def _shape(parcel: Parcel) -> tuple[Any, ...]:
+    """What RabbitMQ checks in a message, apart from its size."""
+    properties = parcel.message.properties
+    return parcel.exchange, properties.get("user_id"), len(properties.get("expiration") or "")
+
+
+def _identity(message: Any) -> Any:
+    return (message.headers or {}).get("id") or message.properties.get("correlation_id")
+
+
+def _refusal(error: AMQPError) -> str:
+    return printable(f"RabbitMQ refused it: {error.reply_text}")
