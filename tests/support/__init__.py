@@ -7,5 +7,6 @@ project    a Celery project on disk, run by real beats, workers and commands
 processes  a child process to read, kill, freeze and thaw
 servers    servers of a test's own, to stop and freeze
 proxy      a TCP proxy that cuts, stalls and delays
+launch     runs the suite on MySQL itself, or through PgBouncer
 waiting    `wait_until`
 """

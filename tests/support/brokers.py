@@ -22,12 +22,13 @@ def ping(url):
 class ScratchBroker:
     """Queues are addressed by a short name, and `queue(name)` gives the one that Celery needs."""
 
-    def __init__(self, url):
+    def __init__(self, url, *, prefix_keys=True):
         self.url = url
         self.kind = "redis" if url.startswith("redis") else "rabbitmq"
         self.prefix = f"taskq-test-{secrets.token_hex(6)}"
         self._queues = set()
-        self._options = {"global_keyprefix": f"{self.prefix}:"} if self.kind == "redis" else {}
+        is_prefixed = prefix_keys and self.kind == "redis"
+        self._options = {"global_keyprefix": f"{self.prefix}:"} if is_prefixed else {}
 
     @property
     def settings(self):
@@ -50,6 +51,13 @@ class ScratchBroker:
             return channel.queue_declare(self.queue(name), self.kind != "redis").message_count
         return 0
 
+    @contextmanager
+    def gauge(self, name="default"):
+        """Declares the queue, and gives a `size()` that keeps its connection, for polling."""
+        with self._channel() as channel:
+            queue = self.queue(name)
+            yield lambda: channel.queue_declare(queue, durable=True, auto_delete=False)[1]
+
     def drain(self, name="default"):
         """Removes and returns the waiting messages, as kombu's `Message`, oldest first."""
         messages = []
@@ -61,7 +69,7 @@ class ScratchBroker:
     def close(self):
         if self.kind == "redis":
             with redis.Redis.from_url(self.url) as client:
-                if keys := list(client.scan_iter(f"{self.prefix}*", count=10_000)):
+                if keys := list(client.scan_iter(f"*{self.prefix}*", count=10_000)):
                     client.delete(*keys)
             return
         with self._channel() as channel:

@@ -52,11 +52,13 @@ def note(*args, **kwargs):
 
 
 class Project:
-    def __init__(self, folder):
+    def __init__(self, folder, *, python=sys.executable, env=None):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.settings = {"broker_url": "memory://"}
         self.processes = []
+        self.env = {"PYTHONUNBUFFERED": "1", "C_FORCE_ROOT": "1"} | (env or {})
+        self._python = python
         shutil.copy(recording.__file__, self.folder)
 
     def write(self, source="", *, module="proj", **settings):
@@ -96,7 +98,7 @@ class Project:
     def spawn(self, name, *arguments, env=None):
         """Starts `python ARGUMENTS` in the project's folder, and returns its `Process`."""
         process = Process(
-            [sys.executable, *arguments],
+            [self._python, *arguments],
             self.folder / f"{name}-{len(self.processes)}.log",
             cwd=self.folder,
             env=self._environment(env),
@@ -115,7 +117,7 @@ class Project:
     def run(self, *arguments, check=True, env=None, input="", timeout=120):
         """Runs `python ARGUMENTS`, and returns the `subprocess.CompletedProcess`."""
         done = subprocess.run(
-            [sys.executable, *map(str, arguments)],
+            [self._python, *map(str, arguments)],
             cwd=self.folder,
             env=self._environment(env),
             input=input,
@@ -154,4 +156,4 @@ class Project:
             for name, value in os.environ.items()
             if name != "TASKQ_URL" and not name.startswith(("CELERY_", "DJANGO_SETTINGS"))
         }
-        return inherited | {"PYTHONUNBUFFERED": "1", "C_FORCE_ROOT": "1"} | (extra or {})
+        return inherited | self.env | (extra or {})

@@ -1,0 +1,172 @@
+"""Each scheduler, and each bare loop, on the same burst: crontab entries that are due at once."""
+
+import statistics
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from sqlalchemy import make_url
+
+from benchmarks.harness import peers
+from benchmarks.harness.report import progress
+from benchmarks.harness.slots import daily_crontab, slot_after
+from benchmarks.harness.stage import OURS, Stage, peak_megabytes, stage, with_enough_lead
+from tests.support import services
+from tests.support.brokers import ScratchBroker
+from tests.support.project import BEAT_READY
+
+# Peers have stored their schedule by the time that Celery sends this signal.
+_PEER_READY = f"""
+@signals.beat_init.connect
+def say_ready(**_):
+    logging.getLogger("benchmark").info({BEAT_READY!r})
+"""
+
+
+def entries(count, crontab, **schedule_options):
+    return f"""
+app.conf.beat_schedule = {{
+    f"entry-{{n}}": {{"task": "note", "schedule": {crontab}, "args": [n], **{schedule_options!r}}}
+    for n in range({count})
+}}
+"""
+
+
+def set_up_redbeat(stage):
+    """With no lock, and asleep until the next entry is due, which is RedBeat at its fastest."""
+    keys = stage.closing(ScratchBroker(services.require("redis")))
+    stage.project.settings |= {
+        "redbeat_redis_url": keys.url,
+        "redbeat_redis_options": {},
+        "redbeat_key_prefix": f"{keys.prefix}:",
+        "redbeat_lock_key": None,
+    }
+    return _PEER_READY
+
+
+def _set_up_django(stage):
+    url = make_url(stage.url)
+    database = {
+        "ENGINE": "django.db.backends.postgresql",
+        "NAME": url.database,
+        "USER": url.username or "",
+        "PASSWORD": url.password or "",
+        "HOST": url.host,
+        "PORT": url.port or "",
+        "CONN_MAX_AGE": None,
+    }
+    (stage.project.folder / "site_settings.py").write_text(
+        f"SECRET_KEY = 'benchmark'\nINSTALLED_APPS = ['django_celery_beat']\nUSE_TZ = True\n"
+        "TIME_ZONE = 'UTC'\n"
+        f"DATABASES = {{'default': {database!r}}}\n"
+    )
+    stage.project.env["DJANGO_SETTINGS_MODULE"] = "site_settings"
+    stage.project.run("-m", "django", "migrate")
+    return _PEER_READY
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    scheduler: str
+    start_seconds_per_entry: float  # a first guess at how far off the slot must be
+    set_up: Callable[[Stage], str]  # returns source for the project
+    patience: float = 600
+
+
+TASKQ = Contender("taskq", OURS, 0.0002, lambda _: "")
+REDBEAT = Contender("RedBeat", "redbeat.RedBeatScheduler", 0.0008, set_up_redbeat)
+# These two would need minutes, so they are stopped and their time is projected.
+STOCK = Contender(
+    "stock beat", "celery.beat.PersistentScheduler", 0.0005, lambda _: _PEER_READY, 15
+)
+DJANGO = Contender(
+    "django-celery-beat",
+    "django_celery_beat.schedulers.DatabaseScheduler",
+    0.009,
+    _set_up_django,
+    patience=15,
+)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    seconds: float
+    sent: int
+    cold_start: float
+    warm_start: float
+    megabytes: float
+
+
+_outcomes = {}  # so that the topics of one run share their baseline
+
+
+def declared_burst(contender, options, broker_kind="redis"):
+    """The median of each figure over the repeats."""
+    key = (contender, options.due, broker_kind)
+    if key not in _outcomes:
+        repeats = options.repeats if contender is TASKQ else options.peer_repeats
+        lead = 3 + options.due * contender.start_seconds_per_entry
+        runs = [
+            with_enough_lead(lambda lead: _run(contender, options, broker_kind, lead), lead)
+            for _ in range(repeats)
+        ]
+        _outcomes[key] = Outcome(*map(statistics.median, zip(*runs, strict=True)))
+    return _outcomes[key]
+
+
+def _run(contender, options, broker_kind, lead):
+    progress(f"{contender.name} on {broker_kind}: {options.due:,} entries, due in {lead:.0f} s")
+    python = sys.executable if contender is TASKQ else peers.python()
+    with stage(options, broker_kind, python) as on:
+        slot = slot_after(lead)
+        declarations = entries(options.due, daily_crontab(on.project, slot))
+        on.write(contender.set_up(on) + declarations)
+        beat, cold_start = on.start_beat(contender.scheduler)
+        burst = on.time_burst(slot, options.due, patience=contender.patience)
+        megabytes, warm_start = peak_megabytes(beat), 0
+        if contender in (TASKQ, REDBEAT):
+            beat.terminate()
+            _, warm_start = on.start_beat(contender.scheduler)
+        return burst.seconds, burst.sent, cold_start, warm_start, megabytes
+
+
+BARE_LOOPS = {
+    "bare apply_async": "note.apply_async([n], producer=producer)",
+    "bare kombu publish": "producer.publish("
+    "body, headers=headers, routing_key=queue.name, serializer='json', **properties)",
+}
+
+_BARE_LOOP = """
+import time
+
+producer = app.amqp.Producer(app.connection_for_write(), auto_declare=False)
+queue = app.amqp.queues[app.conf.task_default_queue]
+producer.maybe_declare(queue)
+headers, properties, body, _ = app.amqp.as_task_v2("0" * 36, "note", [0], {{}})
+print({ready!r})
+time.sleep(max(0, {slot} - time.time()))
+for first in range(0, {due}, 500):
+    with producer.batch():
+        for n in range(first, min(first + 500, {due})):
+            {send}
+time.sleep(600)
+"""
+
+
+def bare_burst(name, options, broker_kind):
+    """Seconds to send as many messages with no scheduler: pipelined on Redis, with no confirms."""
+
+    def run(lead):
+        progress(f"{name} on {broker_kind}")
+        with stage(options, broker_kind) as on:
+            slot = slot_after(lead)
+            on.write(
+                _BARE_LOOP.format(
+                    ready=BEAT_READY, slot=slot, due=options.due, send=BARE_LOOPS[name]
+                )
+            )
+            on.project.spawn("loop", "proj.py").wait_for_log(BEAT_READY)
+            return on.time_burst(slot, options.due).seconds
+
+    return statistics.median(with_enough_lead(run, 2) for _ in range(options.peer_repeats))

@@ -1,0 +1,27 @@
+"""The other schedulers, in an environment of their own with the same Celery and drivers."""
+
+import subprocess
+import sys
+import venv
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks.harness.report import progress
+
+FOLDER = Path(__file__).resolve().parents[2] / ".venv-peers"
+PEERS = ["celery-redbeat==2.4.2", "django-celery-beat==2.9.0"]
+SAME_AS_OURS = ["celery", "kombu", "amqp", "redis", "hiredis", "psycopg", "psycopg-binary"]
+
+
+@cache
+def python():
+    wanted = [*PEERS, "celery[redis]", *(f"{name}=={version(name)}" for name in SAME_AS_OURS)]
+    stamp, contents = FOLDER / "installed.txt", "\n".join([sys.version, *wanted])
+    interpreter = FOLDER / "bin" / "python"
+    if not stamp.exists() or stamp.read_text() != contents:
+        progress(f"installing the peers in {FOLDER}")
+        venv.create(FOLDER, clear=True, with_pip=True, symlinks=True)
+        subprocess.run([interpreter, "-m", "pip", "install", "--quiet", *wanted], check=True)
+        stamp.write_text(contents)
+    return interpreter

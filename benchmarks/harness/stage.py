@@ -1,0 +1,153 @@
+"""A scratch PostgreSQL database, queue and project, and the timing of a burst on them."""
+
+import re
+import statistics
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from textwrap import dedent
+
+from celery import Celery
+
+from benchmarks.harness.slots import sleep_until
+from tests.support import services
+from tests.support.brokers import ScratchBroker
+from tests.support.databases import scratch_database
+from tests.support.project import BEAT_READY, Project
+from tests.support.proxy import Proxy
+from tests.support.waiting import wait_until
+
+OURS = "celery_taskq_beat.Scheduler"
+
+# Every beat starts at INFO, to say when it is ready, and goes on at the chosen level.
+_LOGGING = """
+import logging
+from celery import signals
+from celery.schedules import crontab
+
+@signals.after_setup_logger.connect
+def lower_once_ready(logger, **_):
+    def watch(entry):
+        if {ready!r} in entry.getMessage():
+            logger.setLevel({level!r})
+            logger.handlers[0].removeFilter(watch)
+        return True
+
+    logger.handlers[0].addFilter(watch)
+"""
+
+
+class TooLate(Exception):
+    """Getting ready took until the slot, so the run would measure the wrong thing."""
+
+
+@dataclass(frozen=True)
+class Burst:
+    seconds: float  # from the slot until the last message was in the broker
+    sent: int  # fewer than were due if patience ran out, and then `seconds` is projected
+
+
+class Stage:
+    def __init__(self, stack, options, broker_kind, python):
+        self._stack = stack
+        self._loglevel = options.loglevel
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="taskq-benchmark-"))
+        self.url = stack.enter_context(scratch_database("postgresql"))
+        self.broker = self.closing(ScratchBroker(services.require(broker_kind), prefix_keys=False))
+        self.queued = stack.enter_context(self.broker.gauge())
+        self.project = self.closing(Project(folder, python=python))
+        self.project.settings |= self.broker.settings | {"taskq_url": self.url}
+
+    def closing(self, resource):
+        return self._stack.enter_context(closing(resource))
+
+    def write(self, source="", **settings):
+        logging = _LOGGING.format(ready=BEAT_READY, level=self._loglevel)
+        self.project.write(logging + dedent(source), **settings)
+
+    def producer(self):
+        """The project's task `note`, on an app in this process that shares the store."""
+        app = self.closing(Celery("proj", set_as_current=False))
+        app.conf.update(self.project.settings, taskq_url=self.url)
+        return app.task(name="note", shared=False)(lambda *args, **kwargs: None)
+
+    def start_beat(self, scheduler=OURS):
+        """Returns the process, and the seconds that it took to be ready."""
+        started = time.monotonic()
+        beat = self.project.beat(scheduler=scheduler, wait=False)
+        wait_until(
+            lambda: BEAT_READY in beat.log or not beat.is_alive, "beat", timeout=900, interval=0.01
+        )
+        beat.wait_for_log(BEAT_READY)
+        return beat, time.monotonic() - started
+
+    def time_burst(self, slot, due, *, patience=600):
+        """Checks too that nothing is sent early, and no more than is due."""
+        if time.time() > slot - 1:
+            raise TooLate
+        sleep_until(slot - 0.05)
+        if self.queued() and time.time() < slot - 0.02:
+            raise RuntimeError("A message was sent before its slot.")
+        sleep_until(slot)
+        while True:
+            sent, elapsed = self.queued(), time.time() - slot
+            if sent >= due or elapsed > patience:
+                break
+            # Few looks while the end is far off, so that looking takes nothing from beat.
+            to_go = (due - sent) * elapsed / sent if sent else elapsed
+            time.sleep(min(max(to_go / 8, 0.002), 0.1))
+        time.sleep(0.2)
+        if not sent or self.queued() > due:
+            logs = "\n".join(process.log[-2000:] for process in self.project.processes)
+            raise RuntimeError(f"{due} were due and {self.queued()} were sent.\n{logs}")
+        return Burst(elapsed * due / sent, sent)
+
+    def idle_beat(self, source="", seconds=6):
+        """A beat with nothing due: its requests to the database in a usual tick, and its MB."""
+        instants = []
+        proxy = self.closing(Proxy(self.url, on_request=lambda: instants.append(time.time())))
+        self.write(source, taskq_url=proxy.url)
+        beat, _ = self.start_beat()
+        time.sleep(1.5)
+        instants.clear()
+        time.sleep(seconds)
+        ticks = [1]
+        for earlier, later in pairwise(list(instants)):
+            if later - earlier > 0.3:
+                ticks.append(0)
+            ticks[-1] += 1
+        megabytes = peak_megabytes(beat)
+        beat.terminate()
+        self.write(source, taskq_url=self.url)
+        return statistics.median(ticks) if instants else 0, megabytes
+
+
+@contextmanager
+def stage(options, broker_kind="redis", python=sys.executable):
+    with ExitStack() as stack:
+        yield Stage(stack, options, broker_kind, python)
+
+
+def with_enough_lead(run, lead):
+    """`run(lead)`, where `lead` is the seconds until the slot; again with more if it is too few."""
+    while True:
+        started = time.monotonic()
+        try:
+            return run(lead)
+        except TooLate:
+            lead = 1.3 * max(lead, time.monotonic() - started) + 1
+
+
+def peak_megabytes(process):
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 / 1e6
+
+
+def seconds_of(call):
+    started = time.perf_counter()
+    call()
+    return time.perf_counter() - started
