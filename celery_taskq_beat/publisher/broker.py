@@ -6,13 +6,14 @@ from typing import Any
 
 from kombu import Connection
 from kombu.exceptions import EncodeError
+from kombu.transport.virtual import NotEquivalentError
 
 from celery_taskq_beat.model import BROKER_TIMEOUT
-from celery_taskq_beat.publisher.failures import reason_of
+from celery_taskq_beat.publisher.failures import malformed, reason_of
 from celery_taskq_beat.publisher.recorder import Parcel
 
 TIMEOUT = BROKER_TIMEOUT.total_seconds()
-# What a message that cannot be put on the wire raises. No network call raises these.
+# What a message that cannot be put on the wire raises.
 MALFORMED = (EncodeError, TypeError, ValueError, RecursionError)
 UNROUTABLE = "No queue is bound to the exchange {0.exchange!r} for the key {0.routing_key!r}."
 
@@ -48,7 +49,7 @@ class Broker:
             try:
                 self.channel.basic_publish(parcel.message, parcel.exchange, parcel.routing_key)
             except MALFORMED as error:
-                parcel.refusal = reason_of(error)
+                parcel.refusal = malformed(error)
                 return
             parcel.is_confirmed = True
 
@@ -82,7 +83,17 @@ class Broker:
         return bool(parcel.exchange) or not entity.can_cache_declaration
 
     def _declare(self, entity: Any, parcel: Parcel) -> bool:
-        entity.declare(channel=self.channel)
+        try:
+            entity.declare(channel=self.channel)
+        except (NotEquivalentError, *MALFORMED) as error:
+            parcel.refusal = reason_of(error)
+            return False
+        except KeyError:
+            exchange = getattr(entity, "exchange", entity)
+            if not exchange or exchange.type in self.channel.exchange_types:
+                raise
+            parcel.refusal = f"This broker has no exchanges of the type {exchange.type!r}."
+            return False
         return True
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from celery import Celery
 from celery.backends.rpc import RPCBackend
 
+from celery_taskq_beat import canvas
 from celery_taskq_beat.headers import headers_of
 from celery_taskq_beat.model import Call, Outgoing
 from celery_taskq_beat.publisher.diversion import Diversion
@@ -42,7 +43,8 @@ class Composer:
 
     def _compose(self, message: Outgoing, headers: dict[str, Any]) -> None:
         fire, _, call = message
-        shortcut = None if call.canvas else self._shortcuts.find(call.actor, _options_of(call))
+        options = call.options and _options_of(call)
+        shortcut = None if call.canvas else self._shortcuts.find(call.actor, options)
         if shortcut:
             args, kwargs = list(call.args), dict(call.kwargs)
             shortcut.compose(self._recorder, fire.task_id, args, kwargs, headers)
@@ -74,8 +76,6 @@ def _with_headers(message: Outgoing, around: Around | None, step: Step) -> None:
 def _apply(app: Celery, message: Outgoing, headers: dict[str, Any], producer: Any) -> None:
     fire, _, call = message
     if call.canvas:
-        from celery_taskq_beat import canvas
-
         canvas.prepare(app, call, fire, headers).apply_async(producer=producer)
         return
     options = {**_options_of(call), "task_id": fire.task_id, "headers": headers}

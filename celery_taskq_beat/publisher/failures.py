@@ -31,6 +31,10 @@ def broker_outage(connection: Connection, error: Exception) -> BrokerUnavailable
     return outage_of(f"The broker at {address}", error)
 
 
+def malformed(error: Exception) -> str:
+    return f"The broker's format cannot carry a header or an option ({type(error).__name__})."
+
+
 def reason_of(error: Exception) -> str:
     """Only Celery's and kombu's own texts are quoted: any other may hold an argument."""
     if isinstance(error, EncodeError):

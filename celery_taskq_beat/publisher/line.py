@@ -2,7 +2,8 @@
 
 import socket
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from typing import Any
 
 from celery import Celery
 from kombu import Connection
@@ -18,7 +19,7 @@ _IDLE_AFTER = 0.5  # seconds
 class Line:
     def __init__(self, app: Celery) -> None:
         self._app = app
-        self._connection: Connection = None
+        self._connection: Any = None
         self._broker: Broker | None = None
         self._answered_at = 0.0
 
@@ -71,6 +72,8 @@ class Line:
                 f"broker_url cannot be read ({type(error).__name__}). "
                 "Check it, and percent-encode any special character in its password."
             ) from None
+        # `send_task` would report a bad option's KeyError as a broker's error.
+        connection._reraise_as_library_errors = nullcontext
         return connection
 
     def _dial(self) -> Broker:

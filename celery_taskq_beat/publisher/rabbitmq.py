@@ -11,7 +11,7 @@ from amqp.serialization import dumps
 from kombu import Connection
 
 from celery_taskq_beat.publisher.broker import TIMEOUT, UNROUTABLE, Broker
-from celery_taskq_beat.publisher.failures import reason_of
+from celery_taskq_beat.publisher.failures import malformed, reason_of
 from celery_taskq_beat.publisher.recorder import Parcel
 from celery_taskq_beat.values import printable
 
@@ -60,6 +60,7 @@ class RabbitBroker(Broker):
 
     def begin(self, deadline: float) -> None:
         super().begin(deadline)
+        self._buffer.clear()
         self._unconfirmed.clear()
         self._returned.clear()
         # A named exchange may have been deleted since.
@@ -72,10 +73,12 @@ class RabbitBroker(Broker):
         if any(parcel.refusal and parcel.is_task for parcel in parcels):
             return
         for parcel, frames in framed:
+            if not frames:
+                continue
             shape = _shape(parcel)
             if copy < _SUSPECT_COPY and shape in self._proven and len(frames) <= self._largest:
                 self._buffer.append((parcel, frames))
-            elif frames:
+            else:
                 self.finish()
                 self._send_alone(parcel, frames)
                 if parcel.is_confirmed:
@@ -124,8 +127,11 @@ class RabbitBroker(Broker):
         try:
             while self._unconfirmed:
                 self._amqp.drain_events(timeout=max(limit - time.monotonic(), 0.01))
-                self._require_unblocked()
+        except TimeoutError:
+            self._require_unblocked()
+            raise
         except ChannelError as error:  # py-amqp has opened the channel again
+            self._proven.clear()
             self._unconfirmed.clear()
             self._forget_declarations()
             self._start_confirms()
@@ -157,7 +163,7 @@ class RabbitBroker(Broker):
                 parcel.message,
             )
         except Exception as error:
-            parcel.refusal = f"AMQP cannot carry a header or an option: {reason_of(error)}"
+            parcel.refusal = malformed(error)
         if parcel.immediate:
             parcel.refusal = "RabbitMQ does not support the option 'immediate'."
         if any(len(frame) > self._amqp.frame_max for frame in self._frames):

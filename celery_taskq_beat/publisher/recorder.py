@@ -66,4 +66,5 @@ def recorder_for(app: Celery, channel: Any) -> Recorder:
     """A recorder that keeps what the app's own producer class adds."""
     own = app.amqp.Producer
     kind = Recorder if own is Producer else type("Recorder", (own, Recorder), {})
-    return kind(channel, auto_declare=False)
+    recorder: Recorder = kind(channel, auto_declare=False)
+    return recorder

@@ -1,13 +1,14 @@
 """Carries parcels to Redis: one pipeline a flush, and in it one LPUSH a queue."""
 
 from functools import cache
+from itertools import count
 from typing import Any
+from uuid import uuid4
 
 from kombu import Connection
-from kombu.transport.virtual import NotEquivalentError
 
 from celery_taskq_beat.publisher.broker import MALFORMED, UNROUTABLE, Broker
-from celery_taskq_beat.publisher.failures import reason_of
+from celery_taskq_beat.publisher.failures import malformed
 from celery_taskq_beat.publisher.recorder import Parcel
 from celery_taskq_beat.values import printable
 
@@ -31,6 +32,9 @@ class RedisBroker(Broker):
         self._client = self.channel.Client(connection_pool=self.channel.pool)
         # kombu would read an exchange's bindings from the server for every message.
         self._bindings = self.channel.get_table = cache(self.channel.get_table)
+        # As unique as kombu's UUID a message, at a tenth of the cost.
+        tag = f"{str(uuid4())[:24]}{{:012x}}"
+        self.channel._next_delivery_tag = map(tag.format, count()).__next__
         self._buffer: list[tuple[Parcel, _Commands]] = []
 
     def check(self, is_idle: bool) -> None:
@@ -45,6 +49,11 @@ class RedisBroker(Broker):
     def begin(self, deadline: float) -> None:
         super().begin(deadline)
         self._bindings.cache_clear()
+        state = self.channel.state
+        if state.bindings:  # kombu writes no binding that it remembers, even if Redis has lost it
+            state.bindings.clear()
+            for exchange in state.exchanges.values():
+                exchange["table"].clear()
 
     def add(self, parcels: list[Parcel], copy: int) -> None:
         if not self._declare_for(parcels):
@@ -57,7 +66,7 @@ class RedisBroker(Broker):
                     parcel.message, parcel.exchange, parcel.routing_key, _publish_batch=commands
                 )
             except MALFORMED as error:
-                parcel.refusal = reason_of(error)
+                parcel.refusal = malformed(error)
             else:
                 if not commands and parcel.needs_queue:
                     parcel.refusal = UNROUTABLE.format(parcel)
@@ -99,7 +108,6 @@ class RedisBroker(Broker):
             raise outage
 
     def _declare(self, entity: Any, parcel: Parcel) -> bool:
-        self.channel.state.bindings.clear()  # else kombu writes no binding a second time
         self._bindings.cache_clear()
         try:
             return super()._declare(entity, parcel)
@@ -107,9 +115,7 @@ class RedisBroker(Broker):
             parcel.refusal = _refusal(error)
             if not parcel.refusal:
                 raise
-        except (NotEquivalentError, KeyError, *MALFORMED) as error:
-            parcel.refusal = reason_of(error)
-        return False
+            return False
 
 
 def _refusal(error: Exception) -> str | None:

@@ -16,10 +16,12 @@ from celery.utils.saferepr import saferepr
 from celery_taskq_beat.publisher.recorder import Recorder
 
 _SCALARS = frozenset({str, int, float, bool, type(None)})
-_OPTIONS = frozenset(
-    {"queue", "exchange", "routing_key", "priority", "delivery_mode", "serializer", "compression"}
-    | {"expires", "time_limit", "soft_time_limit", "ignore_result", "shadow"}
+_FIELDS = ("expires", "time_limit", "soft_time_limit", "ignore_result", "shadow")
+_ROUTING = frozenset(
+    {"queue", "exchange", "exchange_type", "routing_key", "priority", "delivery_mode"}
+    | {"serializer", "compression", "expiration", "immediate", "mandatory"}
 )
+_OPTIONS = _ROUTING.union(_FIELDS)
 
 
 class Shortcut:
@@ -34,10 +36,10 @@ class Shortcut:
         self._dump_models = None
         if task:
             options = {"ignore_result": task.ignore_result, **task._get_exec_options(), **options}
+            options["shadow"] = options.get("shadow") or None
             if options["serializer"] != "pickle":
                 self._dump_models = task._dump_pydantic_arguments
-        fields = ("expires", "time_limit", "soft_time_limit", "ignore_result", "shadow")
-        taken = {name: options.pop(name, None) for name in fields}
+        taken = {name: options.pop(name, None) for name in _FIELDS}
         self._route = amqp.router.route(options, actor, task_type=task)
         self._route.pop("headers", None)  # a call's own headers replace a route's
         if taken["expires"] is not None:
@@ -54,7 +56,7 @@ class Shortcut:
         """Whether Celery would do nothing more with the resolved options."""
         expires = self._fields["expires"]
         is_plain = expires is None or (type(expires) in (int, float) and expires >= 0)
-        return is_plain and self._route.keys() <= _ROUTED
+        return is_plain and self._route.keys() <= _ROUTING
 
     def compose(
         self, recorder: Recorder, task_id: str, args: Any, kwargs: Any, headers: dict[str, Any]
@@ -84,14 +86,6 @@ class Shortcut:
         return str(saferepr(value, limit, maxlevels=self._levels))
 
 
-_ROUTED = (_OPTIONS - {"expires", "time_limit", "soft_time_limit", "ignore_result", "shadow"}) | {
-    "expiration",
-    "exchange_type",
-    "immediate",
-    "mandatory",
-}
-
-
 class Shortcuts:
     """The shortcuts of one batch. Settings and overrides may change between batches."""
 
@@ -103,8 +97,7 @@ class Shortcuts:
             app.current_worker_task is None
             and _is_celerys(app, "send_task")
             and _is_celerys(app.amqp, "as_task_v2")
-            and app.amqp.create_task_message in (app.amqp.as_task_v2, app.amqp.as_task_v1)
-            and _is_celerys(app.amqp, "as_task_v1")
+            and app.amqp.create_task_message == app.amqp.as_task_v2
             and _is_celerys(type(backend), "on_task_call")
             and type(router) is Router
             and all(type(route) is MapRoute for route in router.routes)

@@ -12,15 +12,14 @@ serializer would lose or refuse, such as a tuple or a `Queue`. Inner marks come 
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Mapping
-from datetime import datetime, timedelta
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from celery import Celery
-from kombu import Exchange, Queue, binding, serialization
-from kombu.common import Broadcast
+from kombu import serialization
 from kombu.utils import json as kombu_json
 
+from celery_taskq_beat.codec.marks import JSON, Flattener, members, restore
 from celery_taskq_beat.errors import (
     ConfigurationError,
     InvalidInput,
@@ -36,26 +35,9 @@ if TYPE_CHECKING:
 
 _PLAIN = b"1 "
 _SEALED = b"F "
-_JSON = "application/json"
-_PICKLE = "application/x-python-serialize"
-_SCALARS = frozenset({str, int, float, bool, type(None)})
-# These options travel inside the message, so they may hold only what its serializer takes.
-_CARRIED = frozenset({"link", "link_error", "chain", "chord", "headers"})
-_RESTORE: dict[str, Callable[[Any], Any]] = {
-    "tuple": tuple,
-    "set": set,
-    "frozenset": frozenset,
-    "datetime": datetime.fromisoformat,
-    "timedelta": lambda seconds: timedelta(seconds=seconds),
-    "exchange": lambda fields: Exchange(**fields),
-    "binding": lambda fields: binding(**fields),
-    "queue": lambda fields: Queue(**fields),
-    "broadcast": lambda fields: Broadcast(**fields),
-}
-_ENTITIES = {Broadcast: "broadcast", Queue: "queue", Exchange: "exchange", binding: "binding"}
+# kombu's own functions build an encoder or a decoder at every call.
+_write_json = kombu_json.JSONEncoder().encode
 _read_json = json.JSONDecoder(object_hook=kombu_json.object_hook).raw_decode
-
-_Path = tuple[str | int, ...]
 
 
 class Codec:
@@ -74,15 +56,16 @@ class Codec:
     def serialize(self, call: Call) -> bytes:
         """The plain form, which is the same in every process."""
         serializer = self._serializer_of(call)
+        content_type = serialization.registry.name_to_type[serializer]
         try:
-            document = _Flattener(self._app, serializer).document(call)
+            document = Flattener(self._app, content_type).document(call)
         except RecursionError:
             raise InvalidInput(
                 f"The arguments of {quoted(call.actor)} contain themselves, or are nested too "
                 "deeply. Pass flat data."
             ) from None
         try:
-            content_type, body = _write(document, serializer)
+            body = _write(document, serializer)
         except Exception:
             raise _unserialisable(call.actor, document, serializer) from None
         if len(body) > self._limit:
@@ -114,13 +97,7 @@ class Codec:
                 "Add it to accept_content if you trust the store."
             )
         try:
-            document = _read(body, content_type)
-            for kind, *path, last in document[4]:
-                holder = document
-                for step in path:
-                    holder = holder[step]
-                holder[last] = _RESTORE[kind](holder[last])
-            return Call(actor, *document[:4])
+            return restore(actor, _read(body, content_type))
         except Exception as error:
             raise UnreadablePayload(
                 f"The stored arguments cannot be read as {quoted(content_type)} "
@@ -147,7 +124,7 @@ class Codec:
         )
 
     def _accepts(self, content_type: str) -> bool:
-        if content_type == _JSON:
+        if content_type == JSON:
             return True
         types = serialization.registry.name_to_type
         return any(types.get(name, name) == content_type for name in self._app.conf.accept_content)
@@ -156,7 +133,7 @@ class Codec:
         serializer = self._chosen(call.actor, call.options)
         if call.canvas and "serializer" not in call.options:
             # One body holds every member, and the other serializers take more than JSON does.
-            chosen = (self._chosen(each["task"], each["options"]) for each in _members(call.canvas))
+            chosen = (self._chosen(each["task"], each["options"]) for each in members(call.canvas))
             serializer = next((name for name in chosen if name != "json"), serializer)
         types = serialization.registry.name_to_type
         if not isinstance(serializer, str) or serializer not in types:
@@ -179,120 +156,19 @@ class Codec:
         )
 
 
-class _Flattener:
-    """Copies a call into plain lists and dicts, and marks what has to be restored."""
-
-    def __init__(self, app: Celery, serializer: str) -> None:
-        self._tasks = app.tasks
-        self._is_pickle = serialization.registry.name_to_type[serializer] == _PICKLE
-        self._marks: list[list[str | int]] = []
-
-    def document(self, call: Call) -> list[Any]:
-        args, kwargs = self._arguments(call.actor, call.args, call.kwargs)
-        return [
-            self._data(list(args), (0,)) if args else [],
-            self._data(dict(kwargs), (1,)) if kwargs else {},
-            self._options(call.options, (2,)) if call.options else {},
-            self._member(call.canvas, (3,)) if call.canvas else None,
-            self._marks,
-        ]
-
-    def _arguments(self, actor: str, args: Any, kwargs: Any) -> Any:
-        dump_models = getattr(self._tasks.get(actor), "_dump_pydantic_arguments", None)
-        return dump_models(args, kwargs) if dump_models and not self._is_pickle else (args, kwargs)
-
-    def _data(self, value: Any, path: _Path) -> Any:
-        kind = type(value)
-        if kind is dict:
-            # A serializer may rewrite other keys, and no path would lead through them.
-            return {
-                key: item
-                if type(item) in _SCALARS or type(key) is not str
-                else self._data(item, (*path, key))
-                for key, item in value.items()
-            }
-        if self._is_pickle and kind in (set, frozenset):
-            value = sorted(value, key=repr)  # a set's own order differs between processes
-        elif kind is not list and kind is not tuple:
-            return value
-        items = [
-            item if type(item) in _SCALARS else self._data(item, (*path, index))
-            for index, item in enumerate(value)
-        ]
-        return items if kind is list else self._marked(kind.__name__, path, items)
-
-    def _options(self, options: Mapping[str, Any], path: _Path) -> dict[str, Any]:
-        return {
-            name: (self._data if name in _CARRIED else self._option)(options[name], (*path, name))
-            for name in sorted(options)
-        }
-
-    def _option(self, value: Any, path: _Path) -> Any:
-        if type(value) in _SCALARS:
-            return value
-        if isinstance(value, datetime):
-            return self._marked("datetime", path, value.isoformat())
-        if isinstance(value, timedelta):
-            return self._marked("timedelta", path, value.total_seconds())
-        if isinstance(value, list):
-            return [self._option(item, (*path, index)) for index, item in enumerate(value)]
-        for entity, kind in _ENTITIES.items():
-            if isinstance(value, entity):
-                fields = {name: each for name, each in value.as_dict().items() if each is not None}
-                if "bindings" in fields:
-                    fields["bindings"] = sorted(fields["bindings"], key=repr)
-                return self._marked(kind, path, self._options(fields, path))
-        return self._data(value, path)
-
-    def _member(self, member: Any, path: _Path) -> Any:
-        """A signature of a canvas, or a list of them."""
-        if member is None:
-            return None
-        if not isinstance(member, Mapping):
-            return [self._member(each, (*path, index)) for index, each in enumerate(member)]
-        args, kwargs = self._arguments(member["task"], member["args"], member["kwargs"])
-        parts = _parts(member)
-        return {
-            **member,
-            "args": self._data(args, (*path, "args")),
-            "kwargs": {
-                key: (self._member if key in parts else self._data)(value, (*path, "kwargs", key))
-                for key, value in kwargs.items()
-            },
-            "options": self._options(member["options"], (*path, "options")),
-        }
-
-    def _marked(self, kind: str, path: _Path, value: Any) -> Any:
-        self._marks.append([kind, *path])
-        return value
-
-
-def _parts(signature: Mapping[str, Any]) -> tuple[str, ...]:
-    """The keyword arguments in which a chain, group or chord keeps its members."""
-    is_canvas = signature.get("subtask_type") in ("chain", "group", "chord")
-    return ("tasks", "header", "body") if is_canvas else ()
-
-
-def _members(node: Any) -> Iterator[Mapping[str, Any]]:
-    if isinstance(node, Mapping):
-        yield node
-        node = [node["kwargs"].get(part) for part in _parts(node)]
-    for each in node or ():
-        yield from _members(each)
-
-
-def _write(value: object, serializer: str) -> tuple[str, bytes]:
+def _write(value: object, serializer: str) -> bytes:
     """Raises unless the value can also be read back."""
-    content_type, _, body = serialization.dumps(value, serializer)
-    body = body.encode() if isinstance(body, str) else body
-    if content_type != _JSON or b'"__type__"' in body:
+    content_type, _, encode = serialization.registry._encoders[serializer]
+    written = (_write_json if encode is kombu_json.dumps else encode)(value)
+    body = written.encode() if isinstance(written, str) else bytes(written)
+    if content_type != JSON or b'"__type__"' in body:
         _read(body, content_type)
-    return content_type, body
+    return body
 
 
 def _read(body: bytes, content_type: str) -> Any:
     if serialization.registry._decoders[content_type] is kombu_json.loads:
-        return _read_json(body.decode())[0]  # kombu's own builds a decoder at every call
+        return _read_json(body.decode())[0]
     return serialization.loads(body, content_type, "binary", force=True)
 
 
