@@ -2,33 +2,39 @@
 
 from typing import Any
 
-from sqlalchemy import Boolean, Column, Integer, String, Table, false
+from sqlalchemy import Boolean, Column, Index, Integer, String, Table, false
 
 from celery_taskq_beat.store.columns import Exact, FireId, Instant, metadata
 
 
-def run_columns() -> list[Column[Any]]:
+def _attempt_columns() -> list[Column[Any]]:
     return [
         Column("state", String(16), nullable=False),
-        # When the state's timeout started: the claim, the send or its eta, the latest renewal.
-        # For a finished run, its end.
+        # When the state's timeout starts: the claim, the send or its eta, the latest renewal.
+        # For a finished run, its end. A running canvas holds its lease ahead, for its next task.
         Column("seen_at", Instant, nullable=False),
         Column("started_at", Instant),
         Column("finished_at", Instant),
         Column("winning_copy", Integer),
         Column("retries", Integer, nullable=False, server_default="0"),
-        Column("attempt", String(36)),
+        Column("attempt", String(36)),  # the token of the latest attempt
         Column("worker", Exact()),
         Column("error", Exact(None)),
-        # It turned up after the pending timeout, and must be admitted anew.
+        # It turned up after it had stopped blocking others, and waits to be admitted anew.
         Column("late", Boolean, nullable=False, server_default=false()),
     ]
+
+
+def run_columns() -> list[Column[Any]]:
+    # How many of a canvas's last tasks have ended; NULL until a member starts.
+    return [*_attempt_columns(), Column("ends_reached", Integer)]
 
 
 members = Table(
     "taskq_members",
     metadata,
     Column("fire_id", FireId, primary_key=True),
-    Column("task_id", Exact(), primary_key=True),
-    *run_columns(),
+    Column("id", FireId, primary_key=True),  # not the task id, which a replacement inherits
+    *_attempt_columns(),
+    Index("taskq_members_state", "state", "fire_id"),
 )

@@ -1,0 +1,132 @@
+"""A thread in the worker's main process that renews leases and records what others could not."""
+
+import _thread
+import atexit
+import logging
+import os
+import sys
+import threading
+import time
+from collections import deque
+from typing import Any
+
+from celery_taskq_beat.errors import StoreUnavailable
+from celery_taskq_beat.model import RUN_RENEWAL
+from celery_taskq_beat.rules.attempts import Attempt, Outcome
+from celery_taskq_beat.rules.runs import UNRECORDED
+from celery_taskq_beat.values import printable
+from celery_taskq_beat.worker.guard import Guard
+
+logger = logging.getLogger(__name__)
+
+_PAUSE_SECONDS = 0.25
+_EXIT_SECONDS = 5
+_MOST_KEPT = 100_000
+_MOST_KEPT_WITHOUT_URL = 1000  # The default file is often on another host, for good.
+
+
+class Keeper:
+    def __init__(self, guard: Guard) -> None:
+        self.guard = guard
+        self._held: dict[str, Attempt] = {}
+        self._held_before: set[str] = set()
+        limit = _MOST_KEPT if guard.runtime.is_shared else _MOST_KEPT_WITHOUT_URL
+        self._reports: deque[tuple[Attempt, Outcome]] = deque(maxlen=limit)
+        self._unknown: deque[tuple[Attempt, Outcome]] = deque(maxlen=limit)
+        self._recording: Attempt | None = None
+        self._renew_at = 0.0
+        self._has_failed = False
+        self._busy = threading.RLock()
+
+    def hold(self, attempt: Attempt) -> None:
+        self._held[attempt.token] = attempt
+
+    def release(self, attempt: Attempt) -> None:
+        self._held.pop(attempt.token, None)
+
+    def report(self, attempt: Attempt, outcome: Outcome) -> None:
+        self.release(attempt)
+        self._reports.append((attempt, outcome._replace(finished_at=self.guard.now())))
+
+    def start(self, *, forks: bool) -> None:
+        """Under gevent too it is a real thread, which a task that never yields cannot stop."""
+        self.guard.access.database.engine  # noqa: B018  A fork must not catch it importing a driver.
+        if forks:
+            os.register_at_fork(before=self._before_fork, after_in_parent=self._after_fork)
+        atexit.register(self._drain)
+        _unpatched(_thread, "start_new_thread")(self._run, ())
+
+    def step(self) -> None:
+        """Does the next thing that is due. Raises `StoreUnavailable`."""
+        if self.guard.access.is_silent and not self.guard.access.probe():
+            raise StoreUnavailable(f"The store at {self.guard.access.database} does not answer.")
+        if self.guard.runtime.monotonic() >= self._renew_at:
+            self._renew()
+        if self._reports:
+            self._record()
+
+    def _renew(self) -> None:
+        # A run that is younger than one round has lease enough, and so costs no statement.
+        held = self._held.copy()
+        if due := [attempt for token, attempt in held.items() if token in self._held_before]:
+            self.guard.renew(due)
+        self._held_before = set(held)
+        self._renew_at = self.guard.runtime.monotonic() + RUN_RENEWAL.total_seconds()
+        while self._unknown:
+            self._reports.append(self._unknown.popleft())
+
+    def _record(self) -> None:
+        self._recording = self._reports[0][0]
+        attempt, outcome = report = self._reports.popleft()
+        try:
+            verdict = self.guard.finish(attempt, outcome)
+        except StoreUnavailable:
+            self._reports.append(report)  # At the back, so that one locked row stops no other.
+            raise
+        finally:
+            self._recording = None
+        # A fire can reach a worker before the transaction that writes it commits.
+        assert outcome.finished_at is not None
+        if verdict == UNRECORDED and self.guard.now() - outcome.finished_at < 3 * RUN_RENEWAL:
+            self._unknown.append(report)
+        if self._has_failed and not self._reports:
+            self._has_failed = False
+            logger.info("The store is back, and the runs since have been recorded.")
+
+    def _run(self) -> None:
+        sleep = _unpatched(time, "sleep")
+        while True:
+            try:
+                with self._busy:
+                    self.step()
+                sleep(0 if self._reports else _PAUSE_SECONDS)
+            except StoreUnavailable as error:
+                if not self._has_failed:
+                    logger.warning(
+                        "Fires run unguarded until the store is back. %s", printable(error)
+                    )
+                self._has_failed = True
+                sleep(2 * _PAUSE_SECONDS)
+            except Exception:
+                logger.exception("A run could not be recorded.")
+                sleep(2 * _PAUSE_SECONDS)
+
+    def _drain(self) -> None:
+        deadline = time.monotonic() + (2 * _PAUSE_SECONDS if self._has_failed else _EXIT_SECONDS)
+        while (self._reports or self._recording) and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+    def _before_fork(self) -> None:
+        """SQLite's locks break in a child that inherits a connection. A server's may be left."""
+        if self.guard.access.database.file:
+            self._busy.acquire()
+            self.guard.close()
+
+    def _after_fork(self) -> None:
+        if self.guard.access.database.file:
+            self._busy.release()
+
+
+def _unpatched(module: Any, name: str) -> Any:
+    monkey = sys.modules.get("gevent.monkey")
+    return monkey.get_original(module.__name__, name) if monkey else getattr(module, name)
