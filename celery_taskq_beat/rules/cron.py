@@ -1,6 +1,6 @@
 """Cron expressions as patterns of wall time.
 
-croniter reads the syntax, one field at a time: many expressions share few distinct fields.
+croniter reads the syntax, one list item at a time: many expressions share few distinct items.
 """
 
 import re
@@ -154,13 +154,29 @@ def _unhashed(index: int, text: str, seed: str) -> str:
     # A hashed day of the month must be one that every month has.
     bounded = "h(1-28)" if (index, text) == (MONTH_DAY, "H") else text.lower()
     try:
-        return HashExpander(croniter).expand("", index, bounded, hash_id=seed.encode())  # type: ignore[arg-type]
+        return HashExpander(croniter).expand("", index, bounded, hash_id=seed.encode()).upper()  # type: ignore[arg-type]
     except ValueError:
         raise _invalid(index, text) from None
 
 
 @lru_cache(maxsize=4096)
 def _field(index: int, text: str) -> Field:
+    first, *others = (_part(index, part) for part in text.split(","))
+    for other in others:
+        if first.nearest or other.nearest:
+            raise InvalidInput(f"{quoted(text)} has W in a list. Give one day, as in 15W.")
+        first = Field(
+            tuple(sorted({*first.values, *other.values})),
+            first.bits | other.bits,
+            free=first.free or other.free,
+            last_day=first.last_day or other.last_day,
+            nth=tuple(sorted({*first.nth, *other.nth})),
+        )
+    return first
+
+
+@lru_cache(maxsize=4096)
+def _part(index: int, text: str) -> Field:
     every = FIELD_RANGES[index]
     if re.match(r"R(?![A-Z])", text):
         raise InvalidInput("R would pick a new time at each start. Write H, which keeps its pick.")
@@ -170,30 +186,23 @@ def _field(index: int, text: str) -> Field:
             "starts over. Give an interval instead, such as 'every 90 minutes'."
         )
     try:
-        parts = [_without_equal_range(index, part) for part in text.split(",")]
-        expanded, nths = _expand(index, ",".join(parts))
+        expanded, nths = _expand(index, _without_equal_range(index, text))
     except ValueError:
         raise _invalid(index, text) from None
-    if index == MONTH_DAY and (near := _NEAREST.fullmatch(text)):
+    if near := _NEAREST.fullmatch(text):
         return Field((), 0, nearest=int(near[1] or near[2]))
-    nth = {(day, LAST if n == "l" else int(n)) for day, ns in nths.items() for n in ns}
+    if nth := {(day, LAST if n == "l" else int(n)) for day, ns in nths.items() for n in ns}:
+        return Field((), 0, nth=tuple(sorted(nth)))
     values = tuple(every) if "*" in expanded else tuple(n for n in expanded if isinstance(n, int))
-    if nth:
-        # What croniter expands would count `MON#1` as every Monday too.
-        plain = ",".join(part for part in parts if "#" not in part and part[0] != "L")
-        values = _field(index, plain).values if plain else ()
-    return Field(
-        values,
-        sum(1 << value for value in values),
-        free=not nth and ("*" in parts or "?" in parts),
-        last_day="l" in expanded,
-        nth=tuple(sorted(nth)),
-    )
+    bits = sum(1 << value for value in values)
+    return Field(values, bits, free=text in ("*", "?"), last_day="l" in expanded)
 
 
 def _expand(index: int, text: str) -> tuple[list[int | str], dict[int, set[int | str]]]:
     from croniter import croniter
 
+    if not text:
+        raise ValueError(text)
     fields = ["*"] * 6
     fields[index] = text
     expanded, nths = croniter.expand(" ".join(fields))

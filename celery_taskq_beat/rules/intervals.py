@@ -1,6 +1,7 @@
 """Intervals: a grid through the anchor, so they never drift."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from celery_taskq_beat import values
@@ -8,7 +9,7 @@ from celery_taskq_beat.errors import InvalidInput, quoted
 from celery_taskq_beat.rules.series import DAY, MICRO, Series
 from celery_taskq_beat.rules.times import MIDNIGHT, Times
 from celery_taskq_beat.rules.wall import WallSeries
-from celery_taskq_beat.rules.zones import wall_at
+from celery_taskq_beat.rules.zones import second_at, wall_at
 
 _SHORTEST = 0.001
 _HOUR = 3600 * MICRO
@@ -19,6 +20,11 @@ def interval_seconds(value: object) -> float:
     if seconds < _SHORTEST:
         raise InvalidInput(f"The interval {quoted(value)} is too short. Give 1 ms or more.")
     return seconds
+
+
+@lru_cache(maxsize=4096)
+def step_micros(expression: str) -> int:
+    return round(interval_seconds(expression) * MICRO)
 
 
 def relative_unit(step: int) -> int:
@@ -81,12 +87,35 @@ class _Midnights(NamedTuple):
         return ((day, MIDNIGHT) for day in days if (day - self.origin) % self.every == 0)
 
 
+class _Without(NamedTuple):
+    series: Series
+    instant: int
+
+    def first(self, low: int, high: int) -> int | None:
+        found = self.series.first(low, high)
+        return self.series.first(self.instant + 1, high) if found == self.instant else found
+
+    def last(self, low: int, high: int) -> int | None:
+        found = self.series.last(low, high)
+        return self.series.last(low, self.instant) if found == self.instant else found
+
+    def counts(self, low: int, high: int) -> Iterator[int]:
+        yield from self.series.counts(low, min(high, self.instant))
+        yield from self.series.counts(max(low, self.instant + 1), high)
+
+
 def relative_series(anchor: int, step: int, zone: str) -> Series:
     """Celery floors each deadline to the unit, so after the first the step is whole units too."""
     unit = relative_unit(step)
     wall = wall_at(zone, anchor // MICRO) * MICRO + anchor % MICRO
+    series: Series
     if unit == DAY * MICRO:
-        return WallSeries(_Midnights((wall + step) // unit, step // unit), zone, "skip")
-    origin = anchor + step - (wall + step) % unit
-    step -= step % unit
-    return _HourGrid(origin, step, zone) if unit == _HOUR else Grid(origin, step)
+        day = (wall + step) // unit
+        origin = second_at(zone, day * DAY) * MICRO
+        series = WallSeries(_Midnights(day, step // unit), zone, "skip")
+    else:
+        origin, step = anchor + step - (wall + step) % unit, step - step % unit
+        series = _HourGrid(origin, step, zone) if unit == _HOUR else Grid(origin, step)
+    # The first wait can be a unit longer than the later ones, which leaves room for a stray slot.
+    stray = series.last(anchor + 1, origin - unit // 2)
+    return series if stray is None else _Without(series, stray)

@@ -9,7 +9,7 @@ from celery_taskq_beat.rules.cron import parse_cron
 
 def refuse_quartz(expression: str) -> None:
     """For an expression that is not valid here: raises if it is valid with the seconds first."""
-    fields = expression.split()
+    fields = expression.upper().split()
     if len(fields) in (6, 7) and (advice := _advice(fields)):
         year = " There is no year field: use start_at and end_at." if len(fields) == 7 else ""
         raise InvalidInput(
@@ -23,6 +23,11 @@ def seconds_first_hint(kind: Kind, expression: str) -> str | None:
     fields = expression.split()
     if kind != "cron" or len(fields) != 6 or set(fields) == {"*"}:
         return None
+    if fields[5] == "*" and "?" in (fields[2], fields[4]):
+        return (
+            f"The last field of {quoted(expression)} is read as seconds. "
+            f"If you meant years, as in EventBridge, write {quoted(' '.join(fields[:5]), 200)}."
+        )
     like_weekdays = re.fullmatch(r"[0-7]([-,][0-7])+", fields[5]) or (
         re.fullmatch(r"[1-7]", fields[5]) and fields[0] == "0" and fields[2] != "*"
     )

@@ -40,10 +40,11 @@ def rule_series(timing: Timing, exclusion: Exclusion) -> Series:
     zone = rule.zone or timing.timezone
     anchor = wall_at(zone, micros_of(timing.anchor or EPOCH) // MICRO)
     start = rule.start.wall if rule.start else anchor
-    pattern = _pattern(rule, start)
+    pattern = pattern_of(rule, start)
     if rule.total and not rule.start:
         # Storing a schedule fires nothing, so the anchor must not use up one of the COUNT.
-        start += timing.anchor is None or timing.anchor != timing.start_at
+        # An anchor that is also `start_at` does fire, if it falls on a whole second.
+        start += timing.start_at != (timing.anchor or EPOCH).replace(microsecond=0)
     elif not rule.start:
         start = ALL_TIME.start
     stop = _after_count(rule, pattern, start) if rule.total else ALL_TIME.stop
@@ -76,7 +77,7 @@ def _wall(stamp: Stamp, zone: str) -> int:
     return wall_at(zone, second_at(stamp.zone, stamp.wall))
 
 
-def _pattern(rule: Rule, start: int) -> Recurrence:
+def pattern_of(rule: Rule, start: int) -> Recurrence:
     """What a rule leaves out comes from its start."""
     shown, days = date_of(start // DAY), rule.days
     given = (rule.hours, rule.minutes, rule.seconds)

@@ -14,18 +14,14 @@ from typing import NamedTuple
 
 from celery_taskq_beat.rules.rrule_text import (
     DAILY,
-    HOURLY,
-    MINUTELY,
     MONTHLY,
-    SECONDLY,
+    PERIOD_SECONDS,
     WEEKLY,
     YEARLY,
     DayParts,
 )
 from celery_taskq_beat.rules.series import DAY, date_of, day_of
 from celery_taskq_beat.rules.times import Combined, Listed, Times
-
-_UNITS = {DAILY: DAY, HOURLY: 3600, MINUTELY: 60, SECONDLY: 1}
 
 
 class Recurrence(NamedTuple):
@@ -39,13 +35,13 @@ class Recurrence(NamedTuple):
 
     @property
     def all_day(self) -> bool:
-        often = self.frequency <= DAILY or _UNITS[self.frequency] * self.interval <= 3600
+        often = self.frequency <= DAILY or PERIOD_SECONDS[self.frequency] * self.interval <= 3600
         return often and len(self.times.hours) == 24
 
     def period_at(self, wall: int) -> int:
         """The number of the year, month, week or smaller unit that holds a wall time."""
         if self.frequency >= DAILY:
-            return wall // _UNITS[self.frequency]
+            return wall // PERIOD_SECONDS[self.frequency]
         if self.frequency == WEEKLY:
             return (wall // DAY + 3 - self.week_start) // 7  # 1970 began on a Thursday
         shown = date_of(wall // DAY)
@@ -53,7 +49,7 @@ class Recurrence(NamedTuple):
 
     def start_of(self, period: int) -> int:
         if self.frequency >= DAILY:
-            return period * _UNITS[self.frequency]
+            return period * PERIOD_SECONDS[self.frequency]
         if self.frequency == WEEKLY:
             return (period * 7 - 3 + self.week_start) * DAY
         year, month = (period, 0) if self.frequency == YEARLY else divmod(period, 12)
@@ -64,7 +60,7 @@ class Recurrence(NamedTuple):
             period = self.period_at(day * DAY)
             wait = (self.origin - period) % self.interval
             if self.frequency > DAILY:
-                unit = _UNITS[self.frequency]
+                unit = PERIOD_SECONDS[self.frequency]
                 if wait * unit < DAY:
                     yield day, _times(self.times, unit, self.interval, wait, self.positions)
             elif not wait and not self.positions:

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from celery_taskq_beat import values
 from celery_taskq_beat.errors import InvalidInput, nearest, quoted
-from celery_taskq_beat.rules.series import wall_of
+from celery_taskq_beat.rules.series import DAY, wall_of
 from celery_taskq_beat.rules.zones import read_timezone
 
 FREQUENCIES = ("yearly", "monthly", "weekly", "daily", "hourly", "minutely", "secondly")
 YEARLY, MONTHLY, WEEKLY, DAILY, HOURLY, MINUTELY, SECONDLY = range(7)
+PERIOD_SECONDS = (365 * DAY, 30 * DAY, 7 * DAY, DAY, 3600, 60, 1)
 _WEEKDAYS = ("MO", "TU", "WE", "TH", "FR", "SA", "SU")
 # A part whose range goes below zero counts from both ends, and has no 0.
 _NUMBER_PARTS = {
@@ -117,7 +118,7 @@ def _rule(lines: list[str]) -> Rule:
     return Rule(
         text=lines[0].removeprefix("RRULE:") if len(lines) == 1 else " ".join(lines),
         frequency=frequency,
-        interval=values.count("INTERVAL", parts.get("INTERVAL", 1), least=1),
+        interval=_interval(parts.get("INTERVAL", "1"), frequency),
         week_start=_WEEKDAYS.index(parts.get("WKST", "MO")),
         days=DayParts(
             numbers["BYMONTH"],
@@ -159,6 +160,13 @@ def _parts(body: str) -> dict[str, str]:
     if "COUNT" in parts and "UNTIL" in parts:
         raise InvalidInput("COUNT and UNTIL are both given. Keep one of them.")
     return parts
+
+
+def _interval(text: str, frequency: int) -> int:
+    interval = values.count("INTERVAL", text, least=1)
+    if interval * PERIOD_SECONDS[frequency] > values.MAX_DURATION.total_seconds():
+        raise InvalidInput(f"INTERVAL is {interval:,}. Give one of at most 100 years.")
+    return interval
 
 
 def _numbers(name: str, text: str | None) -> tuple[int, ...]:

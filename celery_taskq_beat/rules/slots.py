@@ -9,9 +9,9 @@ from celery_taskq_beat.errors import InvalidInput, quoted
 from celery_taskq_beat.model import Timing
 from celery_taskq_beat.rules.cron import parse_cron
 from celery_taskq_beat.rules.exclusions import Excluding, parse_exclusion
-from celery_taskq_beat.rules.intervals import Grid, interval_seconds, relative_series
+from celery_taskq_beat.rules.intervals import Grid, relative_series, step_micros
 from celery_taskq_beat.rules.recurrence import rule_series
-from celery_taskq_beat.rules.series import END_OF_TIME, EPOCH, MICRO, Series, micros_of, moment_of
+from celery_taskq_beat.rules.series import END_OF_TIME, EPOCH, Series, micros_of, moment_of
 from celery_taskq_beat.rules.wall import ALL_TIME, WallSeries
 
 # Counting takes a step for each day that has slots, however many it has.
@@ -72,7 +72,7 @@ def _series(timing: Timing) -> Series:
         cron = parse_cron(timing.expression, kind == "crontab", timing.seed)
         series = WallSeries(cron, zone, timing.dst_strategy, ALL_TIME, exclusion.covers)
     elif kind == "interval" or kind == "relative":
-        anchor, step = micros_of(timing.anchor or EPOCH), _step(timing.expression)
+        anchor, step = micros_of(timing.anchor or EPOCH), step_micros(timing.expression)
         series = Grid(anchor, step) if kind == "interval" else relative_series(anchor, step, zone)
     elif kind == "rrule":
         return rule_series(timing, exclusion)
@@ -82,8 +82,3 @@ def _series(timing: Timing) -> Series:
             "Only the beat that declares it can evaluate it."
         )
     return Excluding(series, exclusion, zone) if timing.exclude else series
-
-
-@lru_cache(maxsize=4096)
-def _step(expression: str) -> int:
-    return round(interval_seconds(expression) * MICRO)

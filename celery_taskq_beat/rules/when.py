@@ -1,7 +1,7 @@
 """Reads what users give as a schedule's timing into the text that is stored."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from datetime import date, datetime, timedelta
 from functools import lru_cache
 from typing import Any
@@ -45,6 +45,10 @@ def read_when(when: object, *, relative: bool = False) -> tuple[Kind, str]:
         return _read_text(when, bool(relative))
     if isinstance(when, int | float | timedelta):
         return _interval(when, relative)
+    return _read_object(when, relative)
+
+
+def _read_object(when: Any, relative: bool) -> tuple[Kind, str]:
     from celery import schedules
 
     if type(when) is schedules.crontab and when.nowfun is None:
@@ -99,15 +103,13 @@ def _read_text(given: str, relative: bool) -> tuple[Kind, str]:
 
 
 def _cron_text(text: str) -> str:
-    expression = text.lower() if text.startswith("@") else text.upper()
-    if ", " in expression or " ," in expression:
-        expression = re.sub(" ?, ?", ",", expression)
+    expression = text.replace(", ", ",").replace(" ,", ",")
     try:
         parse_cron(expression, False, "")
     except InvalidInput:
         refuse_quartz(expression)
         raise
-    return expression
+    return expression.lower() if expression.startswith("@") else expression.upper()
 
 
 def _rule_text(text: str) -> str:
@@ -135,9 +137,7 @@ def read_exclude(value: object) -> tuple[str, ...]:
     """Local dates as ISO text, and cron expressions, sorted and each once."""
     if value is None:
         return ()
-    lone = isinstance(value, str | bytes) or not isinstance(value, Iterable)
-    # A calendar of holidays is often a mapping from dates to names.
-    given = value if isinstance(value, Iterable | Mapping) and not lone else (value,)
+    given = value if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
     items: set[str] = set()
     for number, item in enumerate(given):
         lines = item.splitlines() if isinstance(item, str) else [item]

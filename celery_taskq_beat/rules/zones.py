@@ -1,7 +1,7 @@
 """Time zones: their names, and the stretches of time in which their clocks run evenly."""
 
 from bisect import bisect_left
-from datetime import datetime, timedelta, timezone, tzinfo
+from datetime import UTC, datetime, timedelta, tzinfo
 from functools import cache, lru_cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -66,7 +66,7 @@ def _names() -> dict[str, str]:
 @cache
 def zone_named(name: str) -> tzinfo:
     name = read_timezone(name)
-    return timezone(timedelta(0)) if name == "UTC" else ZoneInfo(name)
+    return UTC if name == "UTC" else ZoneInfo(name)
 
 
 def stretch_at(zone: str, second: int) -> Stretch:
