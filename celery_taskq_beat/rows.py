@@ -93,6 +93,10 @@ class ScheduleRow(NamedTuple):
         return (self.actor, self.name)
 
     @property
+    def definition(self) -> Definition:
+        return Definition._make(self[: len(Definition._fields)])
+
+    @property
     def schedule_id(self) -> int:
         return self.backfill_of or self.id
 

@@ -2,11 +2,11 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 from celery import Celery, current_app
@@ -15,13 +15,14 @@ from celery_taskq_beat.codec import Codec
 from celery_taskq_beat.errors import ConfigurationError, StoreNotReady
 from celery_taskq_beat.model import Clock
 from celery_taskq_beat.settings import URL_VARIABLE, read_settings
-from celery_taskq_beat.store import beats, schema
-from celery_taskq_beat.store.borrowed import executor_of
+from celery_taskq_beat.store import beats, borrowed, schema
 from celery_taskq_beat.store.database import Database, masked, parse_url
 from celery_taskq_beat.store.link import Link
 
 ABANDONED_AFTER = timedelta(minutes=5)
 _ATTRIBUTE = "_taskq_runtime"
+
+Item = TypeVar("Item")
 
 
 class Runtime:
@@ -48,6 +49,7 @@ class Runtime:
             else parse_url("sqlite:///file").set(database=os.path.abspath(default_file))
         )
         self._made_from = _configuration(app)
+        self.idle_publishers: list[Any] = []
         self._is_ready = False
         self._ready_engines: WeakSet[Any] = WeakSet()
         self.database = self.new_database(timeout=30)
@@ -96,16 +98,31 @@ class Runtime:
             yield link
 
     @contextmanager
-    def writing(
-        self, connection: object = None, *, one_statement: bool = False, patient: bool = False
-    ) -> Iterator[Link]:
+    def writing(self, connection: object = None, *, one_statement: bool = False) -> Iterator[Link]:
         """A link inside the caller's transaction, else inside one that commits at the end."""
-        database = self.database
-        own = database.connect if one_statement else lambda: database.transaction(patient=patient)
+        own = self.database.connect if one_statement else self.database.transaction
         with self._linked(connection, own) as link:
+            if connection is not None and not one_statement:
+                borrowed.begin_writing(link)
             if not self.is_shared and connection is None:
                 self._require_a_beat(link)
             yield link
+
+    def stream(
+        self, connection: object, page_after: Callable[[Link, Item | None], Sequence[Item]]
+    ) -> Iterator[Item]:
+        """Reads the first page now, so that errors come at the call, and the rest on demand."""
+
+        def read(last: Item | None) -> Sequence[Item]:
+            with self.reading(connection) as link:
+                return page_after(link, last)
+
+        def items(page: Sequence[Item]) -> Iterator[Item]:
+            while page:
+                yield from page
+                page = read(page[-1])
+
+        return items(read(None))
 
     def require_shared(self, feature: str) -> None:
         if not self.is_shared:
@@ -123,13 +140,13 @@ class Runtime:
             with own() as link:
                 yield link
             return
-        executor = executor_of(connection)
-        link = self.database.borrow(executor)
-        if executor.engine not in self._ready_engines:
-            where = f"the given connection ({masked(executor.engine.url)})"
-            schema.read_state(link).require_ready(where)
-            self._ready_engines.add(executor.engine)
-        yield link
+        with borrowed.executor_of(connection) as executor:
+            link = self.database.borrow(executor)
+            if executor.engine not in self._ready_engines:
+                where = f"the given connection ({masked(executor.engine.url)})"
+                schema.read_state(link).require_ready(where)
+                self._ready_engines.add(executor.engine)
+            yield link
 
     def _require_a_beat(self, link: Link) -> None:
         if not beats.used_within(link, ABANDONED_AFTER):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import TypeVar
 
-from celery_taskq_beat.errors import InvalidInput, nearest, quoted
+from celery_taskq_beat.errors import InvalidInput, TaskqError, nearest, quoted
 
 MAX_NAME_LENGTH = 255
 MAX_TEXT_LENGTH = 2000
@@ -85,11 +85,11 @@ def instant(field: str, value: object) -> datetime:
     return moment.replace(tzinfo=UTC) if moment.utcoffset() is None else moment.astimezone(UTC)
 
 
-def count(field: str, value: object, *, least: int = 0) -> int:
+def count(field: str, value: object, *, least: int = 0, most: int = MAX_COUNT) -> int:
     number = int(value) if isinstance(value, str) and value.strip().isdecimal() else value
-    if isinstance(number, bool) or not isinstance(number, int) or not least <= number <= MAX_COUNT:
+    if isinstance(number, bool) or not isinstance(number, int) or not least <= number <= most:
         raise InvalidInput(
-            f"{field} is {quoted(value)}. Give a whole number from {least} to {MAX_COUNT:,}."
+            f"{field} is {quoted(value)}. Give a whole number from {least} to {most:,}."
         )
     return number
 
@@ -131,17 +131,28 @@ def key(field: str, value: object) -> str:
     return checked
 
 
+def tag(field: str, value: object) -> str:
+    checked = key(field, value).strip()
+    if _CONTROL.search(checked):
+        raise InvalidInput(f"{field} {quoted(value)} holds a control character. Remove it.")
+    return checked
+
+
 def tags(value: object) -> tuple[str, ...]:
     given = (value,) if isinstance(value, str) else value or ()
     if not isinstance(given, Iterable):
         raise InvalidInput(f"tags {quoted(value)} is not a list. Give a list of strings.")
-    checked = sorted({key("tag", tag).strip() for tag in given})
-    for tag in checked:
-        if _CONTROL.search(tag):
-            raise InvalidInput(f"tag {quoted(tag)} holds a control character. Remove it.")
+    checked = sorted({tag("tag", each) for each in given})
     if len(checked) > 50:
         raise InvalidInput(f"There are {len(checked)} tags. Give at most 50.")
     return tuple(checked)
+
+
+def cause(error: BaseException) -> str:
+    """An exception as one short line that any column and any log can hold."""
+    message = str(error)[:1000]
+    is_worded = isinstance(error, TaskqError)
+    return printable(message if is_worded else f"{type(error).__name__}: {message}")
 
 
 def printable(value: object) -> str:

@@ -15,11 +15,13 @@ _ANCHORED = ("interval", "relative", "rrule", "local")
 _NO_STRIKES: dict[str, Any] = {"consecutive_failures": 0, "last_fire_error": None}
 
 
-def created(definition: Definition, now: datetime, **standing: Any) -> ScheduleRow:
-    """`standing` may give the owner, a disable, or an anchor brought from elsewhere."""
+def created(
+    definition: Definition, now: datetime, last_run_at: datetime | None = None, **standing: Any
+) -> ScheduleRow:
+    """With `last_run_at`, it carries on from where another scheduler stopped."""
     if definition.kind in _ANCHORED:
-        standing.setdefault("anchor", definition.start_at or now)
-    return resumed(ScheduleRow(*definition, now, now, **standing), after=now)
+        standing.setdefault("anchor", last_run_at or definition.start_at or now)
+    return resumed(ScheduleRow(*definition, now, now, **standing), after=last_run_at or now)
 
 
 def edited(row: ScheduleRow, definition: Definition, now: datetime, **standing: Any) -> ScheduleRow:
@@ -38,6 +40,11 @@ def edited(row: ScheduleRow, definition: Definition, now: datetime, **standing: 
     return new._replace(
         due_at=due_at, held=row.held and new.overlap != "allow", attempts=row.attempts
     )
+
+
+def taken_over(row: ScheduleRow, definition: Definition, now: datetime) -> ScheduleRow:
+    """An operator's edit. It brings a retired row back, as the operator's own."""
+    return edited(row, definition, now, owner="operator", declaration=None, retired=False)
 
 
 def enabled(row: ScheduleRow, now: datetime) -> ScheduleRow:

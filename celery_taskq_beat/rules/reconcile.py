@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from celery_taskq_beat.model import Owner
 from celery_taskq_beat.rows import Definition, Identity, ScheduleRow
@@ -15,6 +15,7 @@ class Declaration(NamedTuple):
     digest: str
     enabled: bool
     owner: Owner
+    last_run_at: datetime | None = None
 
 
 class Beat(Protocol):
@@ -53,17 +54,18 @@ def changes(
             found.retired.append(edits.retired(row, now))
     for identity, declaration in declared.items():
         owner = declaration.owner
-        standing = {"owner": owner, "declaration": declaration.digest if owner == "code" else None}
+        digest = declaration.digest if owner == "code" else None
+        standing: dict[str, Any] = {"owner": owner, "declaration": digest}
         old = stored.get(identity)
         if old is None:
-            disabled_by = None if declaration.enabled else owner
-            new = edits.created(declaration.definition, now, disabled_by=disabled_by, **standing)
+            standing["disabled_by"] = None if declaration.enabled else owner
+            new = edits.created(declaration.definition, now, declaration.last_run_at, **standing)
             found.created.append(new)
         elif old.owner == "operator":
             found.shadowed += [old] if owner == "code" else []
         else:
             new = old
-            if old.retired or old.declaration != standing["declaration"]:
+            if old.retired or old.declaration != digest:
                 new = edits.edited(old, declaration.definition, now, retired=False, **standing)
                 new = _switched(new, declaration.enabled, now)
             if revert_auto_disables and new.disabled_by == "auto" and declaration.enabled:

@@ -16,7 +16,7 @@ def caps(link: Link, names: Collection[str]) -> dict[str, int | None]:
 
 def all_caps(link: Link) -> dict[str, int]:
     query = select(actors).where(actors.c.max_pending.is_not(None)).order_by(actors.c.actor)
-    return {actor: cap for actor, cap in link.execute(query)}
+    return {row.actor: row.max_pending for row in link.execute(query)}
 
 
 def lock(link: Link, names: Collection[str], *, wait: bool = True) -> dict[str, int | None]:

@@ -1,34 +1,46 @@
 """Finds the connection inside whatever a caller passes as `connection=`."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
+
+from sqlalchemy import false
 
 from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.store.dialects import DIALECTS
-from celery_taskq_beat.store.link import Executor
+from celery_taskq_beat.store.link import Executor, Link
+from celery_taskq_beat.store.tables import store
 
 
-def executor_of(given: Any) -> Executor:
-    if hasattr(given, "run_sync") or (hasattr(given, "session_factory") and _is_async(given)):
+def is_async(given: object) -> bool:
+    return any(base.__module__.startswith("sqlalchemy.ext.asyncio") for base in type(given).__mro__)
+
+
+@contextmanager
+def executor_of(given: Any) -> Iterator[Executor]:
+    if is_async(given):
         raise InvalidInput(
             f"connection is an {type(given).__name__}. Await the same call from "
             "celery_taskq_beat.aio instead."
         )
-    if hasattr(given, "get_bind"):  # a Session, scoped or not
-        given = given.connection()
-    elif hasattr(given, "in_atomic_block"):
-        from celery_taskq_beat.store.django_connection import executor_for
+    with ExitStack() as stack:
+        if hasattr(given, "get_bind"):  # a Session, scoped or not
+            given = given.connection()
+        elif hasattr(given, "in_atomic_block"):
+            from celery_taskq_beat.store.django_connection import django_executor
 
-        given = executor_for(given)
-    if not (hasattr(given, "execute") and hasattr(given, "dialect")):
-        raise InvalidInput(
-            f"connection is a {type(given).__name__}. Give a SQLAlchemy Connection or Session, "
-            "or a Django connection."
-        )
-    if given.dialect.name not in DIALECTS:
-        raise InvalidInput(f"connection is to {given.dialect.name}. Give one to the store.")
-    executor: Executor = given
-    return executor
+            given = stack.enter_context(django_executor(given))
+        if not (hasattr(given, "execute") and hasattr(given, "dialect")):
+            raise InvalidInput(
+                f"connection is a {type(given).__name__}. Give a SQLAlchemy Connection or Session, "
+                "or a Django connection."
+            )
+        if given.dialect.name not in DIALECTS:
+            raise InvalidInput(f"connection is to {given.dialect.name}. Give one to the store.")
+        yield given
 
 
-def _is_async(scoped_session: Any) -> bool:
-    return hasattr(scoped_session(), "run_sync")
+def begin_writing(link: Link) -> None:
+    """SQLite has no row locks. An empty write takes its one lock before anything is read."""
+    if link.dialect.name == "sqlite":
+        link.execute(store.update().where(false()).values(app=store.c.app))

@@ -102,12 +102,10 @@ class Database:
             yield self.borrow(connection)
 
     @contextmanager
-    def transaction(self, *, patient: bool = False) -> Iterator[Link]:
-        """Commits at the end. Unless `patient`, a server ends it after a short silence."""
+    def transaction(self) -> Iterator[Link]:
+        """Commits at the end. A server ends it after a short silence, so work in small steps."""
         with self.raw_connection() as connection:
-            connection.exec_driver_sql(
-                self.dialect.begin_patiently if patient else self.dialect.begin
-            )
+            connection.exec_driver_sql(self.dialect.begin)
             yield self.borrow(connection)
             connection.commit()
 
@@ -134,7 +132,9 @@ class Database:
         connect_args = {
             name: value for name, value in defaults.items() if name not in self.url.query
         }
-        options = {"pool_timeout": self._timeout} if "poolclass" not in self._engine_options else {}
+        options: dict[str, Any] = (
+            {"pool_timeout": self._timeout} if "poolclass" not in self._engine_options else {}
+        )
         options |= self._engine_options | {
             "connect_args": connect_args | self._engine_options.get("connect_args", {}),
             "isolation_level": "AUTOCOMMIT",  # Transactions begin by name; the rest needs none.

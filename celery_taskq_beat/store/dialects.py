@@ -38,7 +38,6 @@ class Dialect:
 
     name = "sqlite"
     begin = "BEGIN IMMEDIATE"
-    begin_patiently = begin
     migration_lock: str | None = None
     migration_unlock: str | None = None
     has_arrays = False
@@ -79,9 +78,9 @@ class Dialect:
 class PostgreSQL(Dialect):
     name = "postgresql"
     # Settings are local to the transaction, because PgBouncer shares sessions.
-    begin_patiently = "BEGIN ISOLATION LEVEL READ COMMITTED"
     begin = (
-        f"{begin_patiently}; SET LOCAL idle_in_transaction_session_timeout = '{FROZEN_SECONDS}s'"
+        "BEGIN ISOLATION LEVEL READ COMMITTED;"
+        f" SET LOCAL idle_in_transaction_session_timeout = '{FROZEN_SECONDS}s'"
     )
     migration_lock = "SELECT 1 FROM pg_advisory_xact_lock(hashtext('taskq_migrations'))"
     has_arrays = True
@@ -113,9 +112,9 @@ class PostgreSQL(Dialect):
 
 class MySQL(Dialect):
     name = "mysql"
-    begin = begin_patiently = "START TRANSACTION"
-    migration_lock = "SELECT GET_LOCK(CONCAT('taskq_', MD5(COALESCE(DATABASE(), ''))), 20)"
-    migration_unlock = "SELECT RELEASE_LOCK(CONCAT('taskq_', MD5(COALESCE(DATABASE(), ''))))"
+    begin = "START TRANSACTION"
+    migration_lock = "SELECT GET_LOCK(LEFT(CONCAT_WS('.', 'taskq', DATABASE()), 64), 20)"
+    migration_unlock = "SELECT RELEASE_LOCK(LEFT(CONCAT_WS('.', 'taskq', DATABASE()), 64))"
     has_returning = False
     table_exists = (
         "SELECT 1 FROM information_schema.tables"

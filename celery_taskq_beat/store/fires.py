@@ -11,7 +11,6 @@ from celery_taskq_beat.store.link import Link
 from celery_taskq_beat.store.queries import (
     change_among,
     light_payload,
-    rows_among,
     with_heavy_payloads,
 )
 from celery_taskq_beat.store.tables import fires
@@ -92,15 +91,11 @@ def _note(link: Link, reasons: Mapping[str, str], **changes: object) -> None:
         link.execute(update.values(error=bindparam("reason"), **changes), rows)
 
 
-def lock(link: Link, fire_id: str) -> tuple[NewFire, FireState, str | None] | None:
+def read(link: Link, fire_id: str, *, lock: bool) -> tuple[NewFire, FireState, str | None] | None:
     """The fire, its state, and the id under which it was resent."""
-    rows = rows_among(link, _lock, [fire_id])
-    return (NewFire(*rows[0][:-2]), *rows[0][-2:]) if rows else None
-
-
-def _lock(link: Link) -> Executable:
-    query = select(*fires.c[(*NewFire._fields, "state", "resent_as")])
-    return query.where(link.dialect.among(fires.c.id, "keys")).with_for_update()
+    query = select(*fires.c[(*NewFire._fields, "state", "resent_as")]).where(fires.c.id == fire_id)
+    row = link.execute(query.with_for_update() if lock else query).first()
+    return (NewFire(*row[:-2]), row.state, row.resent_as) if row else None
 
 
 def mark_resent(link: Link, fire_id: str, new_id: str) -> None:

@@ -31,14 +31,14 @@ class FireFilter(NamedTuple):
     until: datetime | None = None
 
 
-def fire_page(link: Link, wanted: FireFilter, before_id: str | None, limit: int) -> list[Fire]:
+def fire_page(link: Link, wanted: FireFilter, after: Fire | None, limit: int) -> list[Fire]:
     """The next fires, newest first."""
     given = {name: value for name, value in wanted._asdict().items() if value is not None}
     conditions: list[Any] = [fires.c[name] == given[name] for name in given if name in fires.c]
     conditions += [has_tag(fires, wanted.tag)] if wanted.tag is not None else []
     conditions += [fires.c.id >= id_floor(wanted.since)] if wanted.since else []
     conditions += [fires.c.id < id_floor(wanted.until)] if wanted.until else []
-    conditions += [fires.c.id < before_id] if before_id else []
+    conditions += [fires.c.id < after.id] if after else []
     query = select(*FIRE_COLUMNS).where(*conditions).order_by(fires.c.id.desc()).limit(limit)
     return [Fire(*row) for row in link.execute(query).all()]
 

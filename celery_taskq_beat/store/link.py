@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from sqlalchemy import ColumnElement, CursorResult, Executable, bindparam, select
 from sqlalchemy.exc import StatementError
@@ -10,6 +10,9 @@ from sqlalchemy.exc import StatementError
 from celery_taskq_beat.model import Clock
 from celery_taskq_beat.store.columns import Instant
 from celery_taskq_beat.store.dialects import DIALECTS, Dialect
+
+if TYPE_CHECKING:
+    Rows = CursorResult[*tuple[Any, ...]]
 
 Parameters = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 Statement = TypeVar("Statement", bound=Executable)
@@ -24,9 +27,7 @@ class Executor(Protocol):
     @property
     def engine(self) -> Any: ...
 
-    def execute(
-        self, statement: Any, parameters: Any, /, *, execution_options: Any
-    ) -> CursorResult[Any]: ...
+    def execute(self, statement: Any, parameters: Any, /, *, execution_options: Any) -> "Rows": ...
 
 
 class Link:
@@ -44,7 +45,7 @@ class Link:
         self._statements = statements
         self._options = {"schema_translate_map": {None: schema}} if schema else {}
 
-    def execute(self, statement: Executable, parameters: Parameters = None) -> CursorResult[Any]:
+    def execute(self, statement: Executable, parameters: Parameters = None) -> "Rows":
         try:
             return self.executor.execute(statement, parameters, execution_options=self._options)
         except StatementError as error:

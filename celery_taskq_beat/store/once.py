@@ -15,15 +15,16 @@ from celery_taskq_beat.store.tables import once
 _WRITTEN = OnceRow._fields[:-1]
 
 
-def put(link: Link, row: OnceRow) -> bool:
-    """Stores the entry in one statement, and tells whether it replaced one."""
-    result = link.execute(link.prepared(_put_one), dict(zip(_WRITTEN, row, strict=False)))
-    # MySQL counts a replacement as two rows.
-    return bool((result.scalar_one() if link.dialect.has_returning else result.rowcount) > 1)
+def put(link: Link, rows: Sequence[OnceRow]) -> set[str]:
+    """Stores entries with distinct run keys, and gives the keys that replaced one.
 
-
-def put_many(link: Link, rows: Sequence[OnceRow]) -> set[str]:
-    """Stores entries with distinct run keys, and gives the keys that replaced one."""
+    A single entry takes a single statement, so it needs no transaction.
+    """
+    if len(rows) == 1:
+        result = link.execute(link.prepared(_put_one), dict(zip(_WRITTEN, rows[0], strict=False)))
+        # MySQL counts a replacement as two rows.
+        writes = result.scalar_one() if link.dialect.has_returning else result.rowcount
+        return {rows[0].run_key} if writes > 1 else set()
     ordered = sorted(row[:-1] for row in rows)  # One order for all callers avoids deadlocks.
     insert_rows(link, link.prepared(_upsert), _WRITTEN, ordered)
     return {row[0] for row in rows_among(link, _replaced, [row[0] for row in ordered])}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
-from sqlalchemy import ColumnElement, Executable, Row, Select, Table, case, func, select
+from sqlalchemy import ColumnElement, Executable, Table, case, func, select
 
 from celery_taskq_beat.store.bulk import chunks
 from celery_taskq_beat.store.columns import Exact
@@ -70,8 +70,8 @@ def _delete(link: Link, table: Table, name: str) -> Executable:
 
 
 def page_after(
-    link: Link, query: Select[Any], order: tuple[Any, Any], position: tuple[Any, Any] | None
-) -> Iterator[Row[Any]]:
+    link: Link, query: Any, order: tuple[Any, Any], position: tuple[Any, Any] | None
+) -> Iterator[Any]:
     """The rows of `query` that follow `position` in `order`."""
     query = query.order_by(*order)
     if position is None:

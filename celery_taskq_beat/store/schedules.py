@@ -91,7 +91,7 @@ def _by_identity(link: Link, lock: bool) -> Executable:
 
 def page(
     link: Link,
-    after: Identity | None,
+    after: ScheduleRow | None,
     *,
     actor: str | None = None,
     tag: str | None = None,
@@ -103,7 +103,7 @@ def page(
     conditions += [schedules.c.actor == actor] if actor is not None else []
     conditions += [has_tag(schedules, tag)] if tag is not None else []
     query = select(*columns).where(*conditions).limit(CHUNK)
-    rows = page_after(link, query, (schedules.c.actor, schedules.c.name), after)
+    rows = page_after(link, query, (schedules.c.actor, schedules.c.name), after and after.identity)
     return with_heavy_payloads(link, schedules, [ScheduleRow(*row) for row in rows])
 
 

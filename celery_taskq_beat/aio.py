@@ -1,0 +1,188 @@
+"""The storing and reading calls, awaitable.
+
+Each runs the plain call on a thread, so the event loop never waits. With an `AsyncSession` or an
+`AsyncConnection` as `connection=`, its statements hop back to the loop and join that transaction.
+"""
+
+import asyncio
+import contextvars
+import functools
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import suppress
+from itertools import islice
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from celery import current_app
+
+from celery_taskq_beat.api import fires, once, schedules
+from celery_taskq_beat.api.fields import ScheduleFields
+from celery_taskq_beat.api.handle import ScheduleHandle
+from celery_taskq_beat.errors import InvalidInput
+from celery_taskq_beat.store.borrowed import is_async
+
+__all__ = [
+    "AsyncScheduleHandle",
+    "cancel_scheduled",
+    "create_schedule",
+    "create_schedules",
+    "get_fire",
+    "get_schedule",
+    "list_fires",
+    "list_scheduled",
+    "list_schedules",
+    "resend",
+    "schedule_many",
+    "schedule_once",
+]
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Shown = TypeVar("Shown")
+
+# Threads start on demand. A small pool could fill with calls that wait for a row lock, while the
+# transaction that holds it waits for a thread.
+_threads = ThreadPoolExecutor(max_workers=1024, thread_name_prefix="taskq-aio")
+
+
+class _Bridge:
+    """An async connection, as the thread of a plain call uses it."""
+
+    def __init__(self, connection: Any) -> None:
+        self.dialect = connection.dialect
+        self.engine = connection.sync_engine
+        self._connection = connection
+        self._loop = asyncio.get_running_loop()
+        self._is_cancelled = False
+        self._running: Future[Any] | None = None
+
+    def execute(self, statement: Any, parameters: Any, *, execution_options: Any) -> Any:
+        async def on_loop() -> Any:
+            if self._is_cancelled:
+                raise CancelledError
+            return await self._connection.execute(
+                statement, parameters, execution_options=execution_options
+            )
+
+        self._running = asyncio.run_coroutine_threadsafe(on_loop(), self._loop)
+        return self._running.result()
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+        if self._running:
+            self._running.cancel()
+
+
+async def _bridged(options: dict[str, Any]) -> _Bridge | None:
+    given = options.get("connection")
+    if given is None:
+        return None
+    if not is_async(given) or not hasattr(given, "execute"):
+        raise InvalidInput(
+            f"connection is a {type(given).__name__}. Give an AsyncSession or an AsyncConnection, "
+            "or use the plain call."
+        )
+    connection = await given.connection() if hasattr(given, "get_bind") else given
+    bridge = options["connection"] = _Bridge(connection)
+    return bridge
+
+
+async def _on_thread(
+    bridge: _Bridge | None, call: Callable[..., T], /, *args: Any, **kwargs: Any
+) -> T:
+    app = current_app._get_current_object()
+
+    def run() -> T:
+        app.set_current()
+        return call(*args, **kwargs)
+
+    running = asyncio.wrap_future(_threads.submit(contextvars.copy_context().run, run))
+    if bridge is None:
+        return await running
+    try:
+        return await asyncio.shield(running)
+    except asyncio.CancelledError:
+        bridge.cancel()  # The caller's rollback must not meet a statement of ours.
+        with suppress(Exception, asyncio.CancelledError):
+            await running
+        raise
+
+
+def _same(value: T) -> T:
+    return value
+
+
+def _awaitable(
+    call: Callable[P, T], show: Callable[[T], Shown]
+) -> Callable[P, Coroutine[Any, Any, Shown]]:
+    @functools.wraps(call)
+    async def awaitable(*args: P.args, **kwargs: P.kwargs) -> Shown:
+        return show(await _on_thread(await _bridged(kwargs), call, *args, **kwargs))
+
+    return awaitable
+
+
+def _streamed(
+    call: Callable[P, Iterator[T]], show: Callable[[T], Shown]
+) -> Callable[P, AsyncIterator[Shown]]:
+    @functools.wraps(call)
+    async def streamed(*args: P.args, **kwargs: P.kwargs) -> AsyncIterator[Shown]:
+        bridge = await _bridged(kwargs)
+        items = await _on_thread(bridge, call, *args, **kwargs)
+        while page := await _on_thread(bridge, lambda: list(islice(items, 1000))):
+            for item in page:
+                yield show(item)
+
+    return streamed
+
+
+def _method(
+    method: Callable[Concatenate[ScheduleHandle, P], T],
+) -> Callable[Concatenate["AsyncScheduleHandle", P], Coroutine[Any, Any, Any]]:
+    @functools.wraps(method)
+    async def awaitable(self: "AsyncScheduleHandle", /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        handle = ScheduleHandle(self._runtime, self.row)
+        result = await _on_thread(await _bridged(kwargs), method, handle, *args, **kwargs)
+        self.row = handle.row
+        return self if result is handle else result
+
+    return awaitable
+
+
+class AsyncScheduleHandle(ScheduleFields):
+    """`ScheduleHandle`, with methods to await."""
+
+    refresh = _method(ScheduleHandle.refresh)
+    enable = _method(ScheduleHandle.enable)
+    disable = _method(ScheduleHandle.disable)
+    update = _method(ScheduleHandle.update)
+    delete = _method(ScheduleHandle.delete)
+    skip_next = _method(ScheduleHandle.skip_next)
+    run_now = _method(ScheduleHandle.run_now)
+    backfill = _method(ScheduleHandle.backfill)
+    pending_backfills = _method(ScheduleHandle.pending_backfills)
+    cancel_backfills = _method(ScheduleHandle.cancel_backfills)
+    next_slots = _method(ScheduleHandle.next_slots)
+    history = _method(ScheduleHandle.history)
+    skipped = _method(ScheduleHandle.skipped)
+
+
+def _handle(handle: ScheduleHandle) -> AsyncScheduleHandle:
+    return AsyncScheduleHandle(handle._runtime, handle.row)
+
+
+def _handles(handles: list[ScheduleHandle]) -> list[AsyncScheduleHandle]:
+    return [_handle(handle) for handle in handles]
+
+
+schedule_once = _awaitable(once.schedule_once, _same)
+schedule_many = _awaitable(once.schedule_many, _same)
+cancel_scheduled = _awaitable(once.cancel_scheduled, _same)
+list_scheduled = _streamed(once.list_scheduled, _same)
+create_schedule = _awaitable(schedules.create_schedule, _handle)
+create_schedules = _awaitable(schedules.create_schedules, _handles)
+get_schedule = _awaitable(schedules.get_schedule, _handle)
+list_schedules = _streamed(schedules.list_schedules, _handle)
+get_fire = _awaitable(fires.get_fire, _same)
+list_fires = _streamed(fires.list_fires, _same)
+resend = _awaitable(fires.resend, _same)

@@ -1,0 +1,100 @@
+"""The task class whose calls pass through admission."""
+
+from datetime import datetime, timedelta
+from typing import Any
+
+from celery import Task
+
+from celery_taskq_beat import headers, values
+from celery_taskq_beat.model import Call, NewFire
+
+# Celery sets one of these on a retry, a callback and every member of a canvas.
+_PART_OF_SOMETHING = ("retries", "group_id", "chord", "chain", "parent_id", "replaced_task_nesting")
+# These belong to the calling process, and the outbox may send from another.
+_NOT_STORED = ("producer", "publisher", "connection", "add_to_parent", "result_cls")
+
+
+class _KeepsAppTaskClass(type):
+    """Puts the app's own task class (Flask's, Django's) among a decorated task's bases."""
+
+    def __new__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> Any:
+        if namespace.get("_decorated"):
+            app_task = namespace["app"].Task
+            if not issubclass(app_task, bases):
+                bases = (*bases, app_task)
+        return super().__new__(cls, name, bases, namespace)
+
+
+class Actor(Task, metaclass=_KeepsAppTaskClass):
+    """`@app.task(base=Actor, singleton=True, max_pending=100, unique_for=timedelta(hours=6))`"""
+
+    admits_calls = True
+    singleton: bool = False
+    max_pending: int | None = None
+    unique_for: timedelta | float | None = None
+
+    def apply_async(
+        self,
+        args: Any = None,
+        kwargs: Any = None,
+        task_id: str | None = None,
+        *more: Any,
+        **options: Any,
+    ) -> Any:
+        """Also takes `identity_key`. The result has `was_existing`."""
+        identity_key = values.optional(
+            values.key, "identity_key", options.pop("identity_key", None)
+        )
+        options.update(zip(("producer", "link", "link_error", "shadow"), more, strict=False))
+        if _is_new_call(self, options) and (
+            admitted := self._admit(args, kwargs, task_id, identity_key, options)
+        ):
+            return admitted
+        result = super().apply_async(args, kwargs, task_id, **options)
+        if result is not None:
+            result.was_existing = False
+        return result
+
+    apply_async.passes_fires = True  # type: ignore[attr-defined]
+
+    def _admit(
+        self,
+        args: Any,
+        kwargs: Any,
+        task_id: str | None,
+        identity_key: str | None,
+        options: dict[str, Any],
+    ) -> Any:
+        # Declaring a task must not load the store's libraries.
+        from celery_taskq_beat.admission import policy_of
+        from celery_taskq_beat.api.on_demand import fire_now
+        from celery_taskq_beat.calls import check_arguments
+        from celery_taskq_beat.runtime import Runtime
+
+        runtime = Runtime.of(self.app)
+        if not runtime.is_shared:
+            policy_of(self.app, self.name)  # It raises for a rule that cannot hold.
+            if identity_key:
+                runtime.require_shared("identity_key")
+            return None
+        kept = {name: value for name, value in options.items() if name not in _NOT_STORED}
+        call = Call(self.name, args or (), kwargs or {}, {"reply_to": self.app.thread_oid, **kept})
+        check_arguments(self.app, call)
+        values.optional(values.key, "task_id", task_id)
+        payload = runtime.codec.encode(call)
+
+        def describe(fire_id: str, now: datetime) -> NewFire:
+            fire = NewFire(fire_id, task_id or fire_id, self.name, "call", now, now, payload)
+            return fire._replace(identity_key=identity_key)
+
+        holder, was_existing = fire_now(runtime, call, describe)
+        result = self.AsyncResult(holder.task_id)
+        result.was_existing = was_existing
+        result.ignored = options.get("ignore_result", self.ignore_result)
+        return result
+
+
+def _is_new_call(task: Actor, options: dict[str, Any]) -> bool:
+    if headers.FIRE in (options.get("headers") or ()) or task.app.conf.task_always_eager:
+        return False
+    return all(options.get(name) in (None, 0) for name in _PART_OF_SOMETHING)

@@ -1,0 +1,140 @@
+"""History, and sending a fire anew."""
+
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from datetime import datetime
+from itertools import islice
+from typing import Any, get_args
+
+from celery import Celery
+
+from celery_taskq_beat import values
+from celery_taskq_beat.api.on_demand import fire_now
+from celery_taskq_beat.calls import app_of, name_of
+from celery_taskq_beat.declarations.collect import Declarations
+from celery_taskq_beat.errors import FactoryFailed, InvalidInput, NotFound, quoted
+from celery_taskq_beat.model import UNSUCCESSFUL, Call, Fire, FireState, NewFire, Source
+from celery_taskq_beat.payloads import FactoryCall
+from celery_taskq_beat.rows import LAZY_ARGUMENTS, ScheduleRow
+from celery_taskq_beat.runtime import Runtime
+from celery_taskq_beat.store import fires, history, schedules
+from celery_taskq_beat.store.bulk import CHUNK
+from celery_taskq_beat.store.history import FireFilter
+from celery_taskq_beat.store.link import Link
+
+
+def list_fires(
+    actor: Any = None,
+    name: str | None = None,
+    *,
+    schedule_id: int | None = None,
+    run_key: str | None = None,
+    state: FireState | None = None,
+    source: Source | None = None,
+    tag: str | None = None,
+    since: datetime | None = None,
+    until: datetime | None = None,
+    limit: int | None = None,
+    app: Celery | None = None,
+    connection: Any = None,
+) -> Iterator[Fire]:
+    """Fires, newest first. `since` (inclusive) and `until` bound the time when each was made."""
+    runtime = Runtime.of(app_of(actor, app))
+    wanted = FireFilter(
+        schedule_id=schedule_id,
+        actor=None if actor is None else name_of(actor),
+        name=values.optional(values.text, "name", name),
+        run_key=values.optional(values.key, "run_key", run_key),
+        state=state and values.choice("state", state, get_args(FireState)),
+        source=source and values.choice("source", source, get_args(Source)),
+        tag=values.optional(values.tag, "tag", tag),
+        since=values.optional(values.instant, "since", since),
+        until=values.optional(values.instant, "until", until),
+    )
+    limit = values.optional(values.count, "limit", limit)
+    size = min(limit or CHUNK, CHUNK)
+    if wanted.actor is not None and wanted.name is not None and schedule_id is None:
+        with runtime.reading(connection) as link:
+            for row in schedules.by_identity(link, [(wanted.actor, wanted.name)]).values():
+                wanted = wanted._replace(schedule_id=row.id)  # which has an index
+    found = runtime.stream(
+        connection, lambda link, last: history.fire_page(link, wanted, last, size)
+    )
+    return islice(found, limit)
+
+
+def get_fire(fire_id: str, *, app: Celery | None = None, connection: Any = None) -> Fire:
+    wanted = FireFilter(id=values.key("fire_id", str(fire_id)).strip().lower())
+    with Runtime.of(app).reading(connection) as link:
+        for fire in history.fire_page(link, wanted, None, 1) if str(fire_id).isascii() else ():
+            return fire
+    raise NotFound(f"There is no fire {quoted(fire_id)}. `celery taskq history` lists their ids.")
+
+
+def resend(
+    fire_id: str, *, force: bool = False, app: Celery | None = None, connection: Any = None
+) -> Fire:
+    """Sends a failed or lost fire anew, as a new fire with the same slot and arguments."""
+    runtime = Runtime.of(app)
+    fire_id = get_fire(fire_id, app=app, connection=connection).id
+    with runtime.reading(connection) as link:
+        old = _resendable(link, fire_id, lock=False)
+        row = schedules.by_id(link, old.schedule_id) if old.schedule_id else None
+    if old.payload is not None:
+        call, payload = runtime.codec.decode(old.actor, old.payload), old.payload
+    elif row:
+        call, payload = call_for_slot(runtime, row, old.slot)
+    else:
+        raise NotFound(f"Fire {fire_id} never had arguments, and its schedule is deleted.")
+
+    def describe(new_id: str, now: datetime) -> NewFire:
+        changes: dict[str, Any] = {"due_at": now, "payload": payload, "unique_until": None}
+        return old._replace(id=new_id, task_id=new_id, source="manual", **changes)
+
+    def mark(link: Link, new: NewFire) -> None:
+        _resendable(link, fire_id, lock=True)
+        fires.mark_resent(link, fire_id, new.id)
+
+    admitted = fire_now(runtime, call, describe, connection=connection, force=force, also=mark)
+    if admitted.was_existing:
+        raise InvalidInput(
+            f"Fire {fire_id} is not resent: task {admitted.holder.task_id} has its idempotency key."
+        )
+    return get_fire(admitted.holder.fire_id, app=app, connection=connection)
+
+
+def _resendable(link: Link, fire_id: str, *, lock: bool) -> NewFire:
+    found = fires.read(link, fire_id, lock=lock)
+    if found is None:
+        raise NotFound(f"Fire {fire_id} has been pruned from history.")
+    fire, state, resent_as = found
+    if state not in UNSUCCESSFUL:
+        raise InvalidInput(f"Fire {fire_id} is {state}. Only a failed or lost fire can be resent.")
+    if resent_as:
+        raise InvalidInput(f"Fire {fire_id} was resent as {resent_as}. If that failed, resend it.")
+    return fire
+
+
+def call_for_slot(runtime: Runtime, row: ScheduleRow, slot: datetime) -> tuple[Call, bytes]:
+    """The schedule's call and its stored form. A factory runs here, within its timeout."""
+    if not row.payload_factory:
+        return runtime.codec.decode(row.actor, row.payload), row.payload
+    lazy_calls = Declarations(runtime).lazy_calls if row.payload_factory == LAZY_ARGUMENTS else {}
+    factory = FactoryCall(runtime, row, slot, lazy_calls)
+    result: Future[tuple[Call, bytes]] = Future()
+
+    def run() -> None:
+        runtime.app.set_current()
+        try:
+            result.set_result(factory.run())
+        except FactoryFailed as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, name="taskq-factory", daemon=True).start()
+    timeout = runtime.settings.payload_factory_timeout.total_seconds()
+    try:
+        return result.result(timeout)
+    except TimeoutError:
+        factory.cancel()
+        raise factory.failure(f"did not return within {timeout:g} s.") from None

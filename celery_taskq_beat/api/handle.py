@@ -1,0 +1,221 @@
+"""What can be done to one stored schedule."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime, timedelta
+from itertools import chain, islice
+from typing import Any, NamedTuple, Self
+
+from celery_taskq_beat import values
+from celery_taskq_beat.api.fields import ScheduleFields
+from celery_taskq_beat.api.fires import call_for_slot, get_fire, list_fires
+from celery_taskq_beat.api.on_demand import fire_now
+from celery_taskq_beat.api.revision import revised
+from celery_taskq_beat.errors import InvalidInput, NotFound, ScheduleOwnedByCode
+from celery_taskq_beat.model import Fire, NewFire, Skip
+from celery_taskq_beat.rows import ScheduleRow
+from celery_taskq_beat.rules import edits
+from celery_taskq_beat.rules.outcome import fire_of
+from celery_taskq_beat.rules.plan import ON_TIME, timing_of
+from celery_taskq_beat.rules.slots import count_slots, last_slot, next_slot, slots_after
+from celery_taskq_beat.store import backfills, history, schedules
+from celery_taskq_beat.store.link import Link
+
+MAX_BACKFILL = 1_000_000
+
+
+class Backfill(NamedTuple):
+    """A range of slots that beats are to fire. `id` is `None` for a dry run or an empty range."""
+
+    id: int | None
+    slots: int
+    first_slot: datetime | None
+    last_slot: datetime | None
+
+
+class ScheduleHandle(ScheduleFields):
+    """Each method acts on the row as it is now, and refreshes the handle's fields."""
+
+    def refresh(self, *, connection: Any = None) -> Self:
+        with self._runtime.reading(connection) as link:
+            self._read(link, lock=False)
+        return self
+
+    def enable(self, *, connection: Any = None) -> Self:
+        """Also clears the strikes and the error. Time spent disabled owes nothing."""
+        with self._locked(connection) as (link, now):
+            if self.row.retired:
+                raise InvalidInput(
+                    f"{self._label} is no longer declared. Declare it again, or update it."
+                )
+            self._save(link, edits.enabled(self.row, now))
+        return self
+
+    def disable(self, note: str | None = None, *, connection: Any = None) -> Self:
+        note = values.optional(values.text, "note", note)
+        with self._locked(connection) as (link, now):
+            self._save(link, edits.disabled(self.row, "operator", note, now))
+        return self
+
+    def update(self, /, when: Any = None, *, connection: Any = None, **changes: Any) -> Self:
+        """Changes the timing, or any schedule option. `None` puts an option back to its default."""
+        when = changes.pop("cron_expr", when)
+        switch = values.optional(values.flag, "enabled", changes.pop("enabled", None))
+        self._runtime.app.finalize(auto=True)  # Not inside the transaction: it may take a while.
+        with self._locked(connection) as (link, now):
+            row = self.row
+            if when is not None or changes:
+                require_not_code_owned(row)
+                row = edits.taken_over(row, revised(self._runtime, row, when, changes), now)
+            if switch is not None:
+                row = (
+                    edits.enabled(row, now)
+                    if switch
+                    else edits.disabled(row, "operator", None, now)
+                )
+            self._save(link, row)
+        return self
+
+    def delete(self, *, connection: Any = None) -> None:
+        """Its fires stay in history until they are pruned."""
+        with self._locked(connection) as (link, _):
+            require_not_code_owned(self.row)
+            schedules.delete(link, self.id)
+
+    def skip_next(self, *, connection: Any = None) -> datetime:
+        """Passes over the owed slot, and gives it."""
+        with self._locked(connection) as (link, now):
+            self._require_stored_timing("skip a slot")
+            slot = self.row.next_slot
+            if slot is None:
+                raise InvalidInput(f"{self._label} is {self.state}, so it has no slot to skip.")
+            self._save(link, edits.resumed(self.row, after=slot))
+            history.add_skips(
+                link, [Skip(self.actor, self.name, self.id, None, slot, "operator")], now
+            )
+        return slot
+
+    def run_now(
+        self, *, force: bool = False, idempotency_key: str | None = None, connection: Any = None
+    ) -> Fire:
+        """Fires once, and leaves the next slot alone. `force` overrides singleton and overlap."""
+        key = values.optional(values.key, "idempotency_key", idempotency_key)
+        with self._runtime.reading(connection) as link:
+            self._read(link, lock=False)
+            slot = link.now()
+        call, payload = call_for_slot(self._runtime, self.row, slot)
+
+        def describe(fire_id: str, _now: datetime) -> NewFire:
+            fire = fire_of(self.row, slot, "manual", fire_id, call, payload)
+            return fire._replace(idempotency_key=key)
+
+        admitted = fire_now(self._runtime, call, describe, connection=connection, force=force)
+        return get_fire(admitted.holder.fire_id, app=self._runtime.app, connection=connection)
+
+    def backfill(
+        self, start: datetime, end: datetime, *, dry_run: bool = False, connection: Any = None
+    ) -> Backfill:
+        """Has beats fire each slot from `start` to `end`, both included, that is not still owed."""
+        start, end = values.instant("start", start), values.instant("end", end)
+        if end < start:
+            raise InvalidInput(f"end {end} is before start {start}. Swap them.")
+        with self._runtime.reading(connection) as link:
+            self._read(link, lock=False)
+            now = link.now()
+        self._require_stored_timing("be backfilled")
+        if self.row.retired:
+            raise InvalidInput(
+                f"{self._label} is no longer declared. Declare it again, or update it."
+            )
+        if end > now + ON_TIME:
+            raise InvalidInput(f"end {end} is in the future. Give {now} or earlier.")
+        timing, before = timing_of(self.row), start - timedelta.resolution
+        end = min(end, now, (self.row.next_slot or end + ON_TIME) - timedelta.resolution)
+        slots, is_cut_short = (
+            count_slots(timing, before, end, MAX_BACKFILL + 1) if end >= start else (0, False)
+        )
+        if is_cut_short or slots > MAX_BACKFILL:
+            raise InvalidInput(
+                f"From {start} to {end} there are too many slots for one backfill, which takes "
+                f"up to {MAX_BACKFILL:,}. Split the range."
+            )
+        first, last = (next_slot(timing, before), last_slot(timing, end)) if slots else (None, None)
+        if dry_run or not (first and last):
+            return Backfill(None, slots, first, last)
+        with self._locked(connection) as (link, _):
+            return Backfill(backfills.add(link, self.id, first, last), slots, first, last)
+
+    def pending_backfills(self, *, connection: Any = None) -> list[Backfill]:
+        """What is left of each backfill."""
+        with self._runtime.reading(connection) as link:
+            pending = backfills.pending(link, self.id)
+        timing = timing_of(self.row)
+        return [
+            Backfill(id_, 1 + count_slots(timing, first, last, MAX_BACKFILL)[0], first, last)
+            for id_, first, last in pending
+        ]
+
+    def cancel_backfills(self, *, connection: Any = None) -> int:
+        with self._runtime.writing(connection, one_statement=True) as link:
+            return backfills.cancel(link, [self.id])
+
+    def next_slots(self, n: int = 5, *, connection: Any = None) -> list[datetime]:
+        """The owed slot and those after it. Empty while the schedule cannot fire."""
+        n = values.count("n", n)
+        row = self.refresh(connection=connection).row
+        if row.next_slot is None:
+            return []
+        later = () if row.kind == "local" else slots_after(timing_of(row), row.next_slot)
+        left = n if row.max_runs is None else row.max_runs - row.run_count
+        return list(islice(chain([row.next_slot], later), min(n, left)))
+
+    def history(self, limit: int | None = 100, *, connection: Any = None) -> list[Fire]:
+        """Its fires, newest first."""
+        app = self._runtime.app
+        return list(list_fires(schedule_id=self.id, limit=limit, app=app, connection=connection))
+
+    def skipped(self, limit: int = 100, *, connection: Any = None) -> list[Skip]:
+        """The slots that did not fire, newest first, each with its reason."""
+        with self._runtime.reading(connection) as link:
+            return history.latest_skips(link, values.count("limit", limit), schedule_id=self.id)
+
+    @property
+    def _label(self) -> str:
+        return label_of(self.actor, self.name)
+
+    @contextmanager
+    def _locked(self, connection: Any) -> Iterator[tuple[Link, datetime]]:
+        with self._runtime.writing(connection) as link:
+            self._read(link, lock=True)
+            yield link, link.now()
+
+    def _read(self, link: Link, *, lock: bool) -> None:
+        row = schedules.by_id(link, self.id, lock=lock)
+        if row is None:
+            raise NotFound(f"{self._label} has been deleted.")
+        self.row = row
+
+    def _save(self, link: Link, row: ScheduleRow) -> None:
+        schedules.save(link, [row])
+        if bool(row.disabled_by) != bool(self.row.disabled_by):
+            backfills.set_paused(link, row.id, bool(row.disabled_by))
+        self.row = row._replace(version=row.version + 1)
+
+    def _require_stored_timing(self, action: str) -> None:
+        if self.kind == "local":
+            raise InvalidInput(
+                f"{self._label} cannot {action}, because only its beat knows its times. "
+                "Disable it for a while, or run it now, instead."
+            )
+
+
+def label_of(actor: str, name: str) -> str:
+    return f"The schedule {name!r} of {actor!r}" if name else f"The schedule of {actor!r}"
+
+
+def require_not_code_owned(row: ScheduleRow) -> None:
+    if row.owner == "code" and not row.retired:
+        raise ScheduleOwnedByCode(
+            f"{label_of(row.actor, row.name)} is declared in code, which would undo the change. "
+            "Change the declaration, or disable the schedule."
+        )

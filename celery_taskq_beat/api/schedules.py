@@ -1,0 +1,169 @@
+"""Schedules made at run time, and finding stored ones."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
+from typing import Any, get_args
+
+from celery import Celery
+
+from celery_taskq_beat import values
+from celery_taskq_beat.api.handle import ScheduleHandle, label_of, require_not_code_owned
+from celery_taskq_beat.api.revision import require_storable
+from celery_taskq_beat.calls import app_of, call_of, check_arguments, name_of
+from celery_taskq_beat.definitions import Definer
+from celery_taskq_beat.errors import InvalidInput, NotFound, ScheduleExists, nearest, quoted
+from celery_taskq_beat.model import ScheduleState
+from celery_taskq_beat.rows import Definition, Identity, ScheduleRow
+from celery_taskq_beat.rules import edits
+from celery_taskq_beat.runtime import Runtime
+from celery_taskq_beat.spec import CronScheduleSpec
+from celery_taskq_beat.store import schedules
+from celery_taskq_beat.store.bulk import chunks
+from celery_taskq_beat.store.link import Link
+
+_SUGGESTIONS_FROM = 2000
+
+
+def create_schedule(
+    actor: Any,
+    when: Any,
+    *,
+    replace: bool = False,
+    app: Celery | None = None,
+    connection: Any = None,
+    **options: Any,
+) -> ScheduleHandle:
+    """Stores an operator-owned schedule. With `replace`, a taken identity is edited instead."""
+    spec = CronScheduleSpec(actor, when, **options)
+    return create_schedules([spec], replace=replace, app=app, connection=connection)[0]
+
+
+def create_schedules(
+    specs: Iterable[CronScheduleSpec],
+    replace: bool = False,
+    *,
+    app: Celery | None = None,
+    connection: Any = None,
+) -> list[ScheduleHandle]:
+    """Stores all of them, or none."""
+    specs = list(specs)
+    for spec in specs:
+        if not isinstance(spec, CronScheduleSpec):
+            raise InvalidInput(f"A spec is a {type(spec).__name__}. Give CronScheduleSpec objects.")
+    if not specs:
+        return []
+    runtime = Runtime.of(app_of(specs[0].actor, app))
+    definer = Definer(runtime)
+    definitions = [definition_of(runtime, definer, spec) for spec in specs]
+    with runtime.reading(connection) as link:
+        now = link.now()
+    rows = {}
+    for spec, definition in zip(specs, definitions, strict=True):
+        row = edits.created(definition, now, disabled_by=None if spec.enabled else "operator")
+        if row.identity in rows:
+            raise ScheduleExists(
+                f"{label_of(*row.identity)} is given twice. Give each its own name."
+            )
+        if spec.enabled and not row.due_at and not replace:
+            raise InvalidInput(
+                f"{label_of(*row.identity)} would never fire: {quoted(row.expression)} has no slot "
+                "from now on. Check its end_at, its exclude, and any COUNT or UNTIL."
+            )
+        rows[row.identity] = row
+    with runtime.writing(connection) as link:
+        stored = store_rows(link, list(rows.values()), now, replace=replace)
+    return [ScheduleHandle(runtime, row) for row in stored]
+
+
+def definition_of(runtime: Runtime, definer: Definer, spec: CronScheduleSpec) -> Definition:
+    if spec.owner == "code":
+        raise InvalidInput(
+            "owner='code' is for declarations. Remove it, or declare it with cron()."
+        )
+    call = call_of(runtime.app, spec.actor, spec.args, spec.static_payload, spec.options)
+    if not spec.payload_factory:
+        check_arguments(runtime.app, call)
+    definition = definer.define(spec, call, runtime.codec.encode(call))
+    require_storable(definition)
+    return definition
+
+
+def store_rows(
+    link: Link, rows: Sequence[ScheduleRow], now: datetime, *, replace: bool
+) -> list[ScheduleRow]:
+    """Refuses before it writes, so that a caller's transaction is left with no part of them."""
+    taken: set[Identity] = set()
+    for part in chunks(rows):
+        for old in schedules.by_identity(link, [row.identity for row in part]).values():
+            _require_replaceable(old, replace)
+            taken.add(old.identity)
+    stored: dict[Identity, ScheduleRow] = {}
+    for part in chunks(sorted(rows, key=lambda row: row.identity)):
+        schedules.insert(link, [row for row in part if row.identity not in taken])
+        stored |= schedules.by_identity(link, [row.identity for row in part], lock=True)
+        changed = []
+        for row in part:
+            old = stored[row.identity]
+            if row.identity in taken or old[:-3] != row[:-3]:  # or someone was quicker
+                _require_replaceable(old, replace)
+                new = edits.taken_over(old, row.definition, now)
+                if row.disabled_by and not old.disabled_by:
+                    new = edits.disabled(new, "operator", row.disabled_note, now)
+                changed.append(new)
+                stored[row.identity] = new
+        schedules.save(link, changed)
+    return [stored[row.identity] for row in rows]
+
+
+def _require_replaceable(row: ScheduleRow, replace: bool) -> None:
+    if not replace:
+        raise ScheduleExists(
+            f"{label_of(*row.identity)} exists ({row.state}). Give another name, or replace=True."
+        )
+    require_not_code_owned(row)
+
+
+def get_schedule(
+    actor: Any, name: str = "", *, app: Celery | None = None, connection: Any = None
+) -> ScheduleHandle:
+    """Raises `NotFound`, with the nearest match."""
+    runtime = Runtime.of(app_of(actor, app))
+    identity = (name_of(actor), values.text("name", name, values.MAX_NAME_LENGTH))
+    with runtime.reading(connection) as link:
+        if row := schedules.by_identity(link, [identity]).get(identity):
+            return ScheduleHandle(runtime, row)
+        if names := schedules.names(link, identity[0], _SUGGESTIONS_FROM):
+            listed = ", ".join(map(quoted, names[:5])) + (", ..." if len(names) > 5 else "")
+            hint = (name and nearest(name, names)) or f" Its schedules are named {listed}."
+        else:
+            hint = nearest(identity[0], schedules.actors(link, _SUGGESTIONS_FROM))
+    raise NotFound(f"{label_of(*identity)} does not exist.{hint}")
+
+
+def get_schedule_by_id(
+    schedule_id: int, *, app: Celery | None = None, connection: Any = None
+) -> ScheduleHandle:
+    runtime = Runtime.of(app)
+    with runtime.reading(connection) as link:
+        if 0 < schedule_id < 2**63 and (row := schedules.by_id(link, schedule_id)):
+            return ScheduleHandle(runtime, row)
+    raise NotFound(f"No schedule has the id {schedule_id}.")
+
+
+def list_schedules(
+    actor: Any = None,
+    *,
+    tag: str | None = None,
+    state: ScheduleState | None = None,
+    app: Celery | None = None,
+    connection: Any = None,
+) -> Iterator[ScheduleHandle]:
+    """Handles in order of actor and name, read a page at a time."""
+    runtime = Runtime.of(app_of(actor, app))
+    filters: dict[str, Any] = {
+        "actor": None if actor is None else name_of(actor),
+        "tag": values.optional(values.tag, "tag", tag),
+        "state": state and values.choice("state", state, get_args(ScheduleState)),
+    }
+    rows = runtime.stream(connection, lambda link, last: schedules.page(link, last, **filters))
+    return (ScheduleHandle(runtime, row) for row in rows)

@@ -1,0 +1,188 @@
+"""The transactions in which a beat wins due rows and writes their fires."""
+
+import time
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+from celery_taskq_beat import values
+from celery_taskq_beat.admission import open_ledger, policy_of
+from celery_taskq_beat.errors import InvalidInput
+from celery_taskq_beat.events import Report, about_fire, about_schedule
+from celery_taskq_beat.ids import fire_ids
+from celery_taskq_beat.model import Call, Outgoing, Policy
+from celery_taskq_beat.rows import OnceRow
+from celery_taskq_beat.rules.failures import Patience
+from celery_taskq_beat.rules.once import OnceOutcome
+from celery_taskq_beat.rules.outcome import Outcome, Plan
+from celery_taskq_beat.runtime import Runtime
+from celery_taskq_beat.store import due, fires, history, keys, load, once
+from celery_taskq_beat.store.database import Database
+from celery_taskq_beat.store.due import Queue
+from celery_taskq_beat.store.link import Link
+
+_UNREADABLE_RETRY = timedelta(minutes=1)
+
+
+@dataclass
+class Claim:
+    """What one transaction committed."""
+
+    leased_at: float = field(default_factory=time.monotonic)
+    messages: list[Outgoing] = field(default_factory=list)
+    report: Report = field(default_factory=Report)
+    has_changed: bool = False
+    was_locked_out: bool = False  # someone else was admitting one of the actors
+    full_actors: Collection[str] = ()  # their one-offs must wait
+
+
+class Claimer:
+    def __init__(self, runtime: Runtime, database: Database, beat_id: str) -> None:
+        self._runtime = runtime
+        self._database = database
+        self._beat_id = beat_id
+        settings = runtime.settings
+        self._patience = Patience(settings.retry_delay, settings.auto_disable_threshold)
+
+    def slots(self, queue: Queue, plans: Sequence[Plan]) -> Claim:
+        policies, broken = self._policies({plan.row.actor for plan in plans})
+        if broken:
+            plans = [
+                Plan(plan.row, plan.owed, error=broken[actor]) if actor in broken else plan
+                for plan in plans
+                for actor in [plan.row.actor]
+            ]
+        claim = Claim()
+        with self._database.transaction() as link:
+            won = self._won_plans(link, queue, plans, claim.report)
+            exclusive = [plan for plan in won if plan.row.overlap != "allow"]
+            if queue == "schedules":
+                load.revoke_unstarted(
+                    link,
+                    [p.row.id for p in exclusive if p.row.overlap == "cancel_other" and p.call],
+                )
+            ids = [plan.row.schedule_id for plan in exclusive]
+            ledger = open_ledger(link, self._runtime, policies, wait=False, schedule_ids=ids)
+            claim.report.at = now = link.now()
+            outcome = Outcome(ledger, now, fire_ids(now), self._patience)
+            for plan in won:
+                if plan.row.actor not in ledger.locked_out:
+                    outcome.decide(plan)
+            due.advance(link, queue, outcome.progress)
+            fires.insert(link, [fire for fire, _ in outcome.fires], now, self._beat_id)
+            fires.insert_failed(link, outcome.failed, now)
+            history.add_skips(link, outcome.skips, now)
+        claim.messages = self._messages(outcome)
+        claim.report.events += outcome.events
+        claim.has_changed = bool(outcome.progress)
+        claim.was_locked_out = bool(ledger.locked_out)
+        return claim
+
+    def defer(self, queue: Queue, plans: Sequence[Plan]) -> Claim:
+        claim = Claim()
+        with self._database.transaction() as link:
+            won = self._won_plans(link, queue, plans, Report())
+            due.mark_deferred(link, queue, [plan.row.id for plan in won], link.now())
+        claim.report.events += [
+            about_schedule("cron-fire-budget-deferred", plan.row, plan.owed.slots[0])
+            for plan in won
+            if plan.owed
+        ]
+        return claim
+
+    def one_offs(self, rows: Sequence[OnceRow]) -> Claim:
+        policies, broken = self._policies({row.actor for row in rows})
+        calls = [broken.get(row.actor) or self._decoded(row.actor, row.payload) for row in rows]
+        claim = Claim()
+        with self._database.transaction() as link:
+            versions = due.lock(link, "once", [row.id for row in rows])
+            identity_keys = {row.identity_key for row in rows}
+            ledger = open_ledger(
+                link, self._runtime, policies, wait=False, identity_keys=identity_keys
+            )
+            taken = keys.holders(link, [row.idempotency_key for row in rows if row.idempotency_key])
+            claim.report.at = now = link.now()
+            outcome = OnceOutcome(ledger, now, fire_ids(now), self._patience.retry_delay, taken)
+            for row, call in zip(rows, calls, strict=True):
+                if versions.get(row.id) != row.version:
+                    claim.report.lost_claims.append(row.actor)
+                elif row.actor not in ledger.locked_out:
+                    outcome.decide(row, call)
+            outcome.yield_keys(keys.take(link, [fire for fire, _ in outcome.fires]))
+            once.remove(link, outcome.claimed)
+            once.postpone(link, outcome.waits)
+            fires.insert(link, [fire for fire, _ in outcome.fires], now, self._beat_id)
+            history.add_skips(link, outcome.skips, now)
+        claim.messages = [Outgoing(fire, 1, call) for fire, call in outcome.fires]
+        claim.report.events += outcome.events
+        claim.has_changed = bool(outcome.claimed or outcome.waits)
+        claim.was_locked_out = bool(ledger.locked_out)
+        claim.full_actors = outcome.full_actors
+        return claim
+
+    def still_full(self, actors: Collection[str]) -> set[str]:
+        """Those whose one-offs need not even be read yet."""
+        if not actors:
+            return set()
+        with self._database.transaction() as link:
+            ledger = open_ledger(link, self._runtime, self._policies(actors)[0], wait=False)
+        return {actor for actor in actors if ledger.collision(actor)}
+
+    def unsent(self, limit: int, *, own_too: bool) -> Claim:
+        """Takes over fires whose sender has not been heard from."""
+        claim = Claim()
+        with self._database.transaction() as link:
+            unreadable = {}
+            for fire, copy in fires.take_over(link, self._beat_id, limit, own_too=own_too):
+                call = self._decoded(fire.actor, fire.payload or b"")
+                if isinstance(call, str):
+                    unreadable[fire.id] = call
+                    claim.report.events.append(about_fire("cron fire failed", fire, error=call))
+                else:
+                    claim.messages.append(Outgoing(fire, copy, call))
+            fires.postpone(link, unreadable, _UNREADABLE_RETRY)
+            claim.report.at = link.now()
+        claim.has_changed = bool(unreadable)
+        return claim
+
+    def _won_plans(
+        self, link: Link, queue: Queue, plans: Sequence[Plan], report: Report
+    ) -> list[Plan]:
+        versions = due.lock(link, queue, [plan.row.id for plan in plans])
+        won = [plan for plan in plans if versions.get(plan.row.id) == plan.row.version]
+        if queue == "backfills":  # Overlap is decided under the schedule's lock.
+            free = due.lock(link, "schedules", [plan.row.schedule_id for plan in won])
+            won = [plan for plan in won if plan.row.schedule_id in free]
+        if len(won) < len(plans):
+            kept = {plan.row.id for plan in won}
+            report.lost_claims += [plan.row.actor for plan in plans if plan.row.id not in kept]
+        return won
+
+    def _messages(self, outcome: Outcome) -> list[Outgoing]:
+        """Slots of one schedule get a call each, since users' code may change it as it is sent."""
+        messages, previous = [], None
+        for fire, call in outcome.fires:
+            own = (
+                self._runtime.codec.decode(fire.actor, fire.payload or b"")
+                if call is previous
+                else call
+            )
+            messages.append(Outgoing(fire, 1, own))
+            previous = call
+        return messages
+
+    def _decoded(self, actor: str, payload: bytes) -> Call | str:
+        try:
+            return self._runtime.codec.decode(actor, payload)
+        except Exception as error:
+            return values.cause(error)
+
+    def _policies(self, actors: Iterable[str]) -> tuple[dict[str, Policy], dict[str, str]]:
+        """Each actor's rules, or the reason why they cannot hold."""
+        policies, broken = {}, {}
+        for actor in actors:
+            try:
+                policies[actor] = policy_of(self._runtime.app, actor)
+            except InvalidInput as error:
+                broken[actor] = values.cause(error)
+        return policies, broken

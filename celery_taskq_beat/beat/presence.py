@@ -1,0 +1,130 @@
+"""A beat's standing in the store: joining it, heartbeats, and the rollout rule."""
+
+import logging
+import math
+
+from celery_taskq_beat.declarations import apply
+from celery_taskq_beat.declarations.collect import Declarations
+from celery_taskq_beat.events import EventName, Report, about_schedule
+from celery_taskq_beat.model import HEARTBEAT
+from celery_taskq_beat.rules.reconcile import ruling_fingerprint
+from celery_taskq_beat.runtime import Runtime
+from celery_taskq_beat.store import beats, schema
+from celery_taskq_beat.store.database import Database
+from celery_taskq_beat.store.due import Share
+from celery_taskq_beat.telemetry.reporter import Reporter
+
+logger = logging.getLogger(__name__)
+
+_HEARTBEAT = HEARTBEAT.total_seconds()
+
+
+def open_store(runtime: Runtime, database: Database) -> None:
+    """Migrates if it may, and raises unless this beat can use the store."""
+    state = schema.inspect(database)
+    if runtime.settings.auto_migrate and state.verdict != "ready":
+        schema.migrate(runtime.database)
+        runtime.database.close()
+    else:
+        state.require_ready(str(database))
+    with database.connect() as link:
+        apply.require_own_store(beats.read_tenancy(link), runtime.app)
+
+
+class Presence:
+    def __init__(
+        self, runtime: Runtime, database: Database, declarations: Declarations, reporter: Reporter
+    ) -> None:
+        self.has_started = False
+        self.share: Share | None = None
+        self._runtime = runtime
+        self._database = database
+        self._declarations = declarations
+        self._reporter = reporter
+        self._id = reporter.worker_id
+        self._joined_at: float | None = None
+        self._beaten_at = -math.inf
+        self._has_reconciled = False
+        self._may_rule_from = -math.inf
+
+    @property
+    def seconds_in_touch(self) -> float:
+        """How long this beat has reached the store without a break."""
+        return 0 if self._joined_at is None else self._runtime.monotonic() - self._joined_at
+
+    @property
+    def seconds_to_heartbeat(self) -> float:
+        return self._beaten_at + _HEARTBEAT - self._runtime.monotonic()
+
+    def keep_up(self) -> bool:
+        """Sends a heartbeat if one is due, and tells whether it did."""
+        if self._joined_at is not None and self.seconds_to_heartbeat > 0:
+            return False
+        fingerprint = self._declarations.fingerprint
+        now = self._runtime.monotonic()
+        if self._joined_at is None:
+            open_store(self._runtime, self._database)
+            with self._database.transaction() as link:
+                beats.remember_fingerprint(link, fingerprint)
+                beats.forget_dead(link)
+            # After an outage every beat looks dead, until each has had time to say otherwise.
+            self._may_rule_from = now + 3 * _HEARTBEAT if self.has_started else now
+        with self._database.connect() as link:
+            beats.heartbeat(link, self._id, fingerprint)
+            live = beats.live(link)
+            applied = beats.read_tenancy(link).fingerprint
+        is_stale = applied != fingerprint or not self._has_reconciled
+        may_rule = now >= self._may_rule_from or applied is None
+        if is_stale and may_rule and ruling_fingerprint(live) == fingerprint:
+            self._reconcile()
+        peers = [beat.id for beat in live if beat.fingerprint == fingerprint]
+        self.share = (
+            (peers.index(self._id), len(peers)) if len(peers) > 1 and self._id in peers else None
+        )
+        self._beaten_at = now
+        self._joined_at = now if self._joined_at is None else self._joined_at
+        if not self.has_started:
+            self.has_started = True
+            count = len(self._declarations.by_identity)
+            logger.info(
+                "taskq ready: beat %s, %d declared, store %s", self._id, count, self._database
+            )
+        return True
+
+    def lose_touch(self) -> None:
+        self._joined_at = None
+
+    def is_in_rollout(self) -> bool:
+        with self._database.connect() as link:
+            mine = self._declarations.fingerprint
+            return any(beat.fingerprint != mine for beat in beats.live(link))
+
+    def leave(self) -> None:
+        """Says so, in order that a rollback need not wait for the heartbeat to lapse."""
+        if self._joined_at is not None:
+            with self._database.connect() as link:
+                beats.leave(link, self._id)
+            self._joined_at = None
+
+    def _reconcile(self) -> None:
+        app, declarations = self._runtime.app, self._declarations
+        with self._database.transaction() as link:
+            apply.require_own_store(beats.read_tenancy(link, lock=True), app)
+            if ruling_fingerprint(beats.live(link)) != declarations.fingerprint:
+                return
+            changes = apply.apply(
+                link, app, declarations, revert_auto_disables=not self._has_reconciled
+            )
+        self._has_reconciled = True
+        counts = [len(rows) for rows in (changes.created, changes.updated, changes.retired)]
+        if any(counts):
+            logger.info("Declarations applied: %d created, %d updated, %d retired", *counts)
+        for actor, name in changes.shadowed:
+            logger.warning(
+                "An operator owns the schedule %r of %r, so its declaration is ignored. "
+                "Delete the stored one to let the code take over.", name, actor,
+            )  # fmt: skip
+        event: EventName = "cron-schedule-auto-disable-reverted"
+        self._reporter.emit(
+            Report([about_schedule(event, row, row.next_slot) for row in changes.reverted])
+        )

@@ -1,0 +1,87 @@
+"""The scheduler that Celery runs."""
+
+import gc
+import signal
+import threading
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+from celery import Celery, beat
+
+from celery_taskq_beat.beat.presence import open_store
+from celery_taskq_beat.beat.tick import Beat
+from celery_taskq_beat.errors import StoreUnavailable
+from celery_taskq_beat.liveness import Pulse
+from celery_taskq_beat.publisher import Publisher
+from celery_taskq_beat.runtime import Runtime
+
+_STORE_TIMEOUT = 10
+
+
+class Scheduler(beat.Scheduler):
+    """`celery beat -S celery_taskq_beat.Scheduler`"""
+
+    def __init__(
+        self, app: Celery, *args: Any, schedule_filename: str | None = None, **kwargs: Any
+    ) -> None:
+        self._runtime = Runtime(app, schedule_filename=schedule_filename)
+        self._database = self._runtime.new_database(_STORE_TIMEOUT)
+        self._pulse = Pulse(app)
+        self._beat: Beat | None = None
+        self._is_ticking = False
+        self._postponed_signal: int | None = None
+        self._celery_handlers: dict[int, Any] = {}
+        self.max_interval = self._runtime.settings.tick_interval.total_seconds()
+        super().__init__(app, *args, **kwargs)
+
+    @property
+    def info(self) -> str:
+        return f"    . store -> {self._database}"
+
+    def setup_schedule(self) -> None:
+        """Declarations are read at the first tick, after `beat_init` receivers add theirs."""
+        self._runtime.install()
+        with suppress(StoreUnavailable):  # The tick reports it, and keeps trying.
+            open_store(self._runtime, self._database)
+
+    def tick(self, *_args: Any, **_kwargs: Any) -> float:
+        running = self._beat or self._start()
+        self._pulse.touch()
+        self._is_ticking = True
+        try:
+            pause = min(running.tick(), self.max_interval)
+        finally:
+            self._is_ticking = False
+        if self._postponed_signal:
+            self._on_signal(self._postponed_signal, None)
+        if running.factories.is_open:
+            running.factories.wait(min(pause, running.factories.seconds_to_next_expiry()))
+            return 0
+        return float(pause)
+
+    def close(self) -> None:
+        running, self._beat = self._beat, None
+        if running:
+            running.close()
+        self._pulse.stop()
+        super().close()
+
+    def _start(self) -> Beat:
+        self._beat = Beat(self._runtime, self._database, Publisher(self.app), self.data)
+        gc.freeze()  # Collections during a burst then pass over the app and its declarations.
+        if threading.current_thread() is threading.main_thread() and not self._celery_handlers:
+            for number in (signal.SIGTERM, signal.SIGINT):
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    self._celery_handlers[number] = signal.signal(number, self._on_signal)
+        return self._beat
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        """Celery's handler exits at once, so a first signal waits for the batch in hand."""
+        if self._is_ticking and self._beat and not self._postponed_signal:
+            self._postponed_signal = number
+            self._beat.is_stopping = True
+        elif callable(handler := self._celery_handlers[number]):
+            handler(number, frame)
+        else:
+            raise SystemExit

@@ -1,0 +1,43 @@
+"""Chores between ticks: noticing dead workers, and pruning history."""
+
+import math
+from datetime import datetime
+
+from celery_taskq_beat.model import RUN_RENEWAL
+from celery_taskq_beat.runtime import Runtime
+from celery_taskq_beat.store import pruning, runs
+from celery_taskq_beat.store.database import Database
+
+_REST = 60.0
+_RESCAN = 3600.0
+
+
+class Upkeep:
+    def __init__(self, runtime: Runtime, database: Database) -> None:
+        self._database = database
+        self._time = runtime.monotonic
+        self._retention = runtime.settings.history_retention
+        self._rests_until = self._rescans_at = -math.inf
+        self._pruned_up_to = ""
+
+    def notice_dead_workers(self, seconds_in_touch: float) -> None:
+        # After an outage, live workers need time to renew their leases.
+        if seconds_in_touch >= 3 * RUN_RENEWAL.total_seconds():
+            with self._database.connect() as link:
+                runs.mark_lost(link)
+
+    def prune(self, now: datetime) -> bool:
+        """Takes one small step if one is due, and tells whether more are."""
+        time, retention = self._time(), self._retention.total_seconds()
+        if time < self._rests_until:
+            return False
+        if time >= self._rescans_at:  # What was kept last time may have been superseded since.
+            self._pruned_up_to, self._rescans_at = "", time + min(_RESCAN, retention)
+        self._rests_until = time + min(_REST, retention)
+        cutoff = now - self._retention
+        with self._database.transaction() as link:
+            self._pruned_up_to, has_more = pruning.prune_fires(link, cutoff, self._pruned_up_to)
+            has_more |= pruning.prune_skips(link, cutoff)
+        if has_more:
+            self._rests_until = time
+        return has_more

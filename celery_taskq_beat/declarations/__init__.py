@@ -1,0 +1,1 @@
+"""The schedules that code declares, and how they reach the store."""

@@ -1,0 +1,112 @@
+"""Gathers everything that an app declares."""
+
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from functools import cached_property
+from hashlib import blake2b
+from typing import Any
+
+from celery.beat import BeatLazyFunc
+
+from celery_taskq_beat import values
+from celery_taskq_beat.calls import call_of
+from celery_taskq_beat.declarations.entries import entries_of, spec_of
+from celery_taskq_beat.declarations.registry import declared_twice, get_registered_crons
+from celery_taskq_beat.definitions import Definer
+from celery_taskq_beat.errors import InvalidInput, nearest, quoted
+from celery_taskq_beat.model import Call
+from celery_taskq_beat.rows import LAZY_ARGUMENTS, Definition, Identity
+from celery_taskq_beat.rules.reconcile import Declaration
+from celery_taskq_beat.runtime import Runtime
+from celery_taskq_beat.spec import CronScheduleSpec
+
+
+class Declarations:
+    """A declaration that is invalid ends up in `problems`, and harms no other."""
+
+    def __init__(self, runtime: Runtime, added: Mapping[str, Any] | None = None) -> None:
+        self.by_identity: dict[Identity, Declaration] = {}
+        self.local_schedules: dict[Identity, Any] = {}
+        self.lazy_calls: dict[Identity, Call] = {}
+        self.problems: list[str] = []
+        self.warnings: list[str] = []
+        self._runtime = runtime
+        self._definer = Definer(runtime)
+        self._gather(added or {})
+
+    @cached_property
+    def digests(self) -> frozenset[str]:
+        return frozenset(declaration.digest for declaration in self.by_identity.values())
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return _digest("".join(sorted(self.digests)))
+
+    def _gather(self, added: Mapping[str, Any]) -> None:
+        app = self._runtime.app
+        crons = get_registered_crons(app=app)
+        for entry in entries_of(app, added):
+            origin = f"The beat_schedule entry {quoted(entry.name)}"
+            try:
+                self._add(*spec_of(entry), in_beat_schedule=True)
+            except Exception as error:
+                self.problems.append(f"{origin} will not run. {values.cause(error)}")
+        for actor in sorted({actor for actor, _ in self.by_identity} - app.tasks.keys()):
+            hint = nearest(actor, app.tasks) if len(self.warnings) < 20 else ""
+            self.warnings.append(f"The app has no task {actor!r}; it is sent by name.{hint}")
+        for spec in crons:
+            try:
+                self._add(spec, None, in_beat_schedule=False)
+            except Exception as error:
+                self.problems.append(f"{spec!r} will not run. {values.cause(error)}")
+
+    def _add(
+        self, spec: CronScheduleSpec, last_run_at: datetime | None, *, in_beat_schedule: bool
+    ) -> None:
+        runtime, codec = self._runtime, self._runtime.codec
+        given = (spec.actor, spec.args, spec.static_payload, spec.options)
+        call = call_of(runtime.app, *given, may_be_remote=in_beat_schedule)
+        is_lazy = any(isinstance(v, BeatLazyFunc) for v in (*call.args, *call.kwargs.values()))
+        owner = spec.owner or "code"
+        if (is_lazy or spec.kind == "local") and owner == "operator":
+            raise InvalidInput("Only its code can evaluate it, so remove owner='operator'.")
+        if is_lazy and spec.payload_factory:
+            raise InvalidInput("It has BeatLazyFunc arguments and a payload_factory. Keep one.")
+        plain = codec.serialize(with_lazy_values(call, _placeholder) if is_lazy else call)
+        definition = self._definer.define(spec, call, plain)
+        if is_lazy:
+            definition = definition._replace(payload_factory=LAZY_ARGUMENTS)
+        digest = _digest(repr((*definition, spec.enabled, owner, codec.key_id)))
+        if codec.key_id:
+            definition = definition._replace(payload=codec.seal(plain))
+        identity = (call.actor, spec.name)
+        declaration = Declaration(definition, digest, spec.enabled, owner, last_run_at)
+        earlier = self.by_identity.setdefault(identity, declaration)
+        if earlier.digest != digest:
+            first = f"the beat_schedule entry {spec.name!r} ({earlier.definition.expression!r})"
+            raise declared_twice(first, repr(spec), _differences(earlier.definition, definition))
+        if is_lazy:
+            self.lazy_calls[identity] = call
+        if spec.kind == "local":
+            self.local_schedules[identity] = spec.cron_expr
+
+
+def with_lazy_values(call: Call, evaluate: Callable[[Any], Any] = lambda lazy: lazy()) -> Call:
+    def value_of(given: Any) -> Any:
+        return evaluate(given) if isinstance(given, BeatLazyFunc) else given
+
+    kwargs = {name: value_of(value) for name, value in call.kwargs.items()}
+    return call._replace(args=[value_of(value) for value in call.args], kwargs=kwargs)
+
+
+def _placeholder(lazy: Any) -> str:
+    return f"BeatLazyFunc({getattr(lazy._func, '__qualname__', type(lazy._func).__name__)})"
+
+
+def _differences(first: Definition, second: Definition) -> list[str]:
+    pairs = zip(Definition._fields, first, second, strict=True)
+    return [name for name, one, other in pairs if one != other] or ["enabled or owner"]
+
+
+def _digest(text: str) -> str:
+    return blake2b(text.encode(), digest_size=16).hexdigest()

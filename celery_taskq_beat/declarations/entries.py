@@ -1,0 +1,69 @@
+"""Reads the entries of `beat_schedule`."""
+
+import re
+from collections.abc import Iterator, Mapping
+from datetime import datetime, timedelta
+from hashlib import blake2b
+from typing import Any, NamedTuple
+
+from celery import Celery, beat, schedules
+
+from celery_taskq_beat import values
+from celery_taskq_beat.errors import InvalidInput
+from celery_taskq_beat.spec import CronScheduleSpec, check_option_names
+
+_CELERY_KEYS = ("task", "schedule", "kwargs", "relative", "last_run_at", "total_run_count", "app")
+_CANVAS_TASKS = ("celery.chain", "celery.group", "celery.chord")
+
+
+class Entry(NamedTuple):
+    name: str
+    given: Any
+
+
+def entries_of(app: Celery, added: Mapping[str, Any]) -> Iterator[Entry]:
+    """`beat_schedule`, what was added to the scheduler, and Celery's own entries."""
+    given = {**app.conf.beat_schedule, **added}
+    defaults = beat.Scheduler(app, lazy=True)
+    defaults.install_default_entries(given)
+    taken: set[str] = set()
+    for key, entry in {**given, **defaults.data}.items():
+        if isinstance(entry, beat.ScheduleEntry):
+            entry = {**vars(entry), "last_run_at": None}
+        name = _name(str(key), entry)
+        while name in taken:  # Two keys that differed only in a memory address.
+            name += "+"
+        taken.add(name)
+        yield Entry(name, entry)
+
+
+def _name(key: str, entry: Any) -> str:
+    """A key that Celery made from a signature holds its arguments, so it is hashed."""
+    task = entry.get("task") if isinstance(entry, Mapping) else None
+    is_call = key.startswith(f"{task}(") or (task in _CANVAS_TASKS and "(" in key)
+    if len(key) <= values.MAX_NAME_LENGTH and (not is_call or key == f"{task}()"):
+        return key
+    stable = re.sub(r" at 0x[0-9a-fA-F]+", "", key)
+    return blake2b(stable.encode(errors="backslashreplace"), digest_size=8).hexdigest()
+
+
+def spec_of(entry: Entry) -> tuple[CronScheduleSpec, datetime | None]:
+    """The entry's spec, and its `last_run_at`."""
+    if not isinstance(entry.given, Mapping):
+        raise InvalidInput(f"It is a {type(entry.given).__name__}. Give a dict.")
+    options = {key: value for key, value in entry.given.items() if key not in _CELERY_KEYS}
+    check_option_names(options, also=_CELERY_KEYS)
+    for key in ("task", "schedule"):
+        if entry.given.get(key) is None:
+            raise InvalidInput(f"It has no {key!r}. Add one.")
+    if payload := entry.given.get("kwargs"):
+        if options.get("static_payload") is not None:
+            raise InvalidInput("kwargs and static_payload are both given. Keep one.")
+        options["static_payload"] = payload
+    when = entry.given["schedule"]
+    if entry.given.get("relative") and isinstance(when, int | float | timedelta):
+        when = schedules.schedule(when, relative=True)
+    options |= {"name": entry.name, "args": options.get("args") or ()}
+    options["catch_up"] = options.get("catch_up") or "latest"
+    last_run_at = values.optional(values.instant, "last_run_at", entry.given.get("last_run_at"))
+    return CronScheduleSpec(entry.given["task"], when, **options), last_run_at

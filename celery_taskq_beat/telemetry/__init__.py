@@ -1,0 +1,1 @@
+"""Turns reports into log lines, signals, spans and metrics."""
