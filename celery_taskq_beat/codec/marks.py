@@ -44,7 +44,7 @@ def restore(actor: str, document: list[Any]) -> Call:
         for step in path:
             holder = holder[step]
         holder[last] = _RESTORE[kind](holder[last])
-    return Call(actor, args, kwargs, options, canvas)
+    return Call(actor, [*args], {**kwargs}, {**options}, canvas)
 
 
 class Flattener:
@@ -120,7 +120,8 @@ class Flattener:
         if member is None:
             return None
         if not isinstance(member, Mapping):
-            return [self._member(each, (*path, index)) for index, each in enumerate(member)]
+            items = [self._member(each, (*path, index)) for index, each in enumerate(member)]
+            return self._marked("tuple", path, items) if type(member) is tuple else items
         args, kwargs = self._arguments(member["task"], member["args"], member["kwargs"])
         parts = _parts(member)
         return {

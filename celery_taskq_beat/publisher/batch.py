@@ -2,9 +2,11 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from typing import NamedTuple
 
 from celery import Celery
@@ -15,7 +17,7 @@ from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.model import Outgoing
 from celery_taskq_beat.publisher.composer import Around, Composer, run_eagerly, runs_eagerly
 from celery_taskq_beat.publisher.diversion import Diversion
-from celery_taskq_beat.publisher.failures import BrokerUnavailable, outage_of, reason_of
+from celery_taskq_beat.publisher.failures import BrokerUnavailable, HungUp, outage_of, reason_of
 from celery_taskq_beat.publisher.line import Line
 from celery_taskq_beat.publisher.recorder import Parcel, recorder_for
 
@@ -36,6 +38,22 @@ class _Tally:
         self.composed: list[tuple[Outgoing, list[Parcel]]] = []
         self.refused: list[tuple[Outgoing, str]] = []
         self.outage: BrokerUnavailable | None = None
+
+    def compose(
+        self, parcels_of: Callable[[Outgoing], list[Parcel]], message: Outgoing
+    ) -> list[Parcel]:
+        try:
+            parcels = parcels_of(message)
+        except BrokerUnavailable as outage:
+            self.outage = outage
+        except OperationalError as error:  # an override has used a connection of its own
+            self.outage = outage_of("The broker", error)
+        except Exception as error:
+            self.refused.append((message, reason_of(error)))
+        else:
+            self.composed.append((message, parcels))
+            return parcels
+        return []
 
     def published(self) -> Published:
         result = Published([], self.refused, self.outage, {})
@@ -67,6 +85,7 @@ class Publisher:
         self._pid = os.getpid()
         self._line = Line(app)
         self._diversion: Diversion | None = None
+        self._overran: deque[str] = deque(maxlen=32)  # fires that ran past a deadline
 
     def connect(self) -> None:
         """Makes sure of a live connection, or raises `BrokerUnavailable`."""
@@ -90,8 +109,8 @@ class Publisher:
         try:
             if self._app.conf.task_always_eager:
                 messages = self._run_eagerly(messages, deadline, around, tally)
-            if messages and time.monotonic() <= deadline:
-                self._send(messages, deadline, around, tally)
+            while messages and time.monotonic() <= deadline:
+                messages = self._send(messages, deadline, around, tally)
         except BrokerUnavailable as outage:
             tally.outage = outage
         except Exception as error:
@@ -103,37 +122,43 @@ class Publisher:
 
     def _send(
         self, messages: Sequence[Outgoing], deadline: float, around: Around | None, tally: _Tally
-    ) -> None:
+    ) -> Sequence[Outgoing]:
+        """Returns the messages that need a new connection."""
         broker = self._line.open()
         self._diversion = self._diversion or Diversion(self._app)
         recorder = recorder_for(self._app, broker.channel)
         composer = Composer(self._app, recorder, self._diversion, around)
         broker.begin(deadline)
-        buffered, flush_at = 0, 0.0
-        # Canvases go last, as they may wait for the result backend.
-        for message in sorted(messages, key=lambda each: bool(each.call.canvas)):
-            now = time.monotonic()
+        buffered, flush_at, now = 0, 0.0, time.monotonic()
+        messages = sorted(messages, key=self._slowness)
+        for done, message in enumerate(messages, 1):
             if now > deadline:
                 break
-            if buffered >= broker.buffer_size or now >= flush_at or message.call.canvas:
+            if buffered >= broker.buffer_size or now >= flush_at or self._slowness(message):
                 broker.flush()
                 now = time.monotonic()
                 buffered, flush_at = 0, now + min(_LINGER, (deadline - now) / 2)
+                if now > deadline:
+                    break
             try:
-                parcels = composer.parcels_of(message)
-            except BrokerUnavailable as outage:
-                tally.outage = outage
-                break
-            except OperationalError as error:  # an override has used a connection of its own
-                tally.outage = outage_of("The broker", error)
-            except Exception as error:
-                tally.refused.append((message, reason_of(error)))
-            else:
-                tally.composed.append((message, parcels))
-                broker.add(parcels, message.copy)
-                buffered += 1
+                if parcels := tally.compose(composer.parcels_of, message):
+                    broker.add(parcels, message.copy)
+            except HungUp:
+                self._line.close()
+                return messages[done:]
+            buffered += 1
+            started, now = now, time.monotonic()
+            if now > deadline and now - started > _LINGER:
+                self._overran.append(message.fire.id)
         broker.finish()
         self._line.answered()
+        return ()
+
+    def _slowness(self, message: Outgoing) -> int:
+        """What may use up the time goes last. A canvas may wait for the result backend."""
+        if self._overran and message.fire.id in self._overran:
+            return 2
+        return 1 if message.call.canvas else 0
 
     def _run_eagerly(
         self, messages: Sequence[Outgoing], deadline: float, around: Around | None, tally: _Tally
@@ -144,12 +169,7 @@ class Publisher:
             if not runs_eagerly(self._app, message.call):
                 remote.append(message)
             elif time.monotonic() <= deadline:
-                try:
-                    run_eagerly(self._app, message, around)
-                except Exception as error:
-                    tally.refused.append((message, reason_of(error)))
-                else:
-                    tally.composed.append((message, []))
+                tally.compose(partial(run_eagerly, self._app, around), message)
         return remote
 
     def _leave_parent(self) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from kombu import Connection
 from kombu.exceptions import EncodeError
 from kombu.transport.virtual import NotEquivalentError
+from kombu.utils.json import dumps
 
 from celery_taskq_beat.model import BROKER_TIMEOUT
 from celery_taskq_beat.publisher.failures import malformed, reason_of
@@ -47,6 +48,8 @@ class Broker:
             if self._is_late():
                 return
             try:
+                if isinstance(parcel.message, dict):
+                    dumps(parcel.message)  # the filesystem transport would leave an empty file
                 self.channel.basic_publish(parcel.message, parcel.exchange, parcel.routing_key)
             except MALFORMED as error:
                 parcel.refusal = malformed(error)

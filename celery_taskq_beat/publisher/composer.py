@@ -58,8 +58,9 @@ def runs_eagerly(app: Celery, call: Call) -> bool:
     return bool(call.canvas) or call.actor in app.tasks
 
 
-def run_eagerly(app: Celery, message: Outgoing, around: Around | None) -> None:
+def run_eagerly(app: Celery, around: Around | None, message: Outgoing) -> list[Parcel]:
     _with_headers(message, around, lambda _, headers: _apply(app, message, headers, None))
+    return []
 
 
 def _with_headers(message: Outgoing, around: Around | None, step: Step) -> None:

@@ -10,10 +10,15 @@ from celery_taskq_beat.errors import TaskqError
 from celery_taskq_beat.values import printable
 
 _CREDENTIALS = re.compile(r"(://[^:/\s]*:)\S+@")
+_QUOTABLE = ("celery.", "kombu.", "celery_taskq_beat.publisher.")
 
 
 class BrokerUnavailable(TaskqError):
     """The broker, or the result backend, takes nothing now. Trying again may help."""
+
+
+class HungUp(Exception):
+    """The broker refused a message by closing the connection, with nothing else in flight."""
 
 
 def outage_of(what: str, error: Exception) -> BrokerUnavailable:
@@ -41,6 +46,6 @@ def reason_of(error: Exception) -> str:
         return "EncodeError: the task's serializer cannot carry its arguments or options."
     frame, line = list(traceback.walk_tb(error.__traceback__))[-1]
     module = str(frame.f_globals.get("__name__"))
-    if module.startswith(("celery.", "kombu.")) or isinstance(error, TaskqError):
+    if module.startswith(_QUOTABLE) or isinstance(error, TaskqError):
         return printable(f"{type(error).__name__}: {error}")
     return f"{type(error).__name__} in {module}.{frame.f_code.co_qualname}, line {line}."

@@ -11,7 +11,7 @@ from amqp.serialization import dumps
 from kombu import Connection
 
 from celery_taskq_beat.publisher.broker import TIMEOUT, UNROUTABLE, Broker
-from celery_taskq_beat.publisher.failures import malformed, reason_of
+from celery_taskq_beat.publisher.failures import HungUp, malformed, reason_of
 from celery_taskq_beat.publisher.recorder import Parcel
 from celery_taskq_beat.values import printable
 
@@ -186,6 +186,7 @@ class RabbitBroker(Broker):
         except AMQPError as error:
             if error.reply_code in (503, 540):  # such as an unknown type of exchange
                 parcel.refusal = _refusal(error)
+                raise HungUp(parcel.refusal) from None
             raise
         except OSError:
             raise
