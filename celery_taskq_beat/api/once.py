@@ -204,7 +204,7 @@ def _refuse_ambiguous(app: Celery, actor: Any, args: Sequence[Any], given: dict[
         if given.get(name) is not None and not is_bound:
             raise InvalidInput(
                 f"{name}= is ambiguous: schedule_once and the task {task.name!r} both take it. "
-                f"Give the task its own through a signature: schedule_once(task.s({name}=...), ...)."
+                f"Give the task its own in a signature: schedule_once(task.s({name}=...), ...)."
             )
 
 

@@ -20,6 +20,7 @@ from sqlalchemy import (
     any_,
     bindparam,
     event,
+    func,
     literal_column,
     or_,
     tuple_,
@@ -53,6 +54,10 @@ class Dialect:
     def clock(self, offset: timedelta) -> ColumnElement[Any] | None:
         """The server's time plus an offset, or `None` where there is no server."""
         return None
+
+    def as_instant(self, parameter: ColumnElement[Any]) -> ColumnElement[Any]:
+        """A bound time that can be selected too."""
+        return parameter
 
     def among(self, column: ColumnElement[Any], parameter: str) -> ColumnElement[bool]:
         """`column` is one of the list that is bound to `parameter`."""
@@ -146,6 +151,9 @@ class MySQL(Dialect):
     def clock(self, offset: timedelta) -> ColumnElement[Any]:
         shift = f" + INTERVAL {offset // timedelta(microseconds=1)} MICROSECOND" if offset else ""
         return literal_column(f"(UTC_TIMESTAMP(6){shift})", Instant)
+
+    def as_instant(self, parameter: ColumnElement[Any]) -> ColumnElement[Any]:
+        return func.timestamp(parameter, type_=Instant)
 
     def after(self, first: Any, second: Any) -> ColumnElement[bool]:
         # A row comparison would not become an index range here.

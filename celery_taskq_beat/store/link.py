@@ -65,7 +65,8 @@ class Link:
         if not manual and (on_server := self.dialect.clock(offset)) is not None:
             return on_server
         now = manual.now if manual else _host_time
-        return bindparam(None, callable_=lambda: now() + offset, type_=Instant)
+        moment = bindparam(None, callable_=lambda: now() + offset, type_=Instant)
+        return self.dialect.as_instant(moment)
 
     def now(self) -> datetime:
         now: datetime = self.execute(self.prepared(_now)).scalar_one()
