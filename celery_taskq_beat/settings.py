@@ -63,6 +63,8 @@ class Settings:
     history_retention: timedelta = _setting(timedelta(days=7), values.period)
     max_payload_size: int = _setting(1024 * 1024, _positive)
     encryption_keys: tuple[str, ...] = _setting((), _keys)
+    metrics_port: int | None = _setting(None, partial(_positive, most=65535))
+    metrics_host: str = _setting("127.0.0.1", values.key)
 
 
 def read_settings(app: Celery) -> Settings:

@@ -5,8 +5,9 @@ from typing import Any
 
 from celery import Task
 
-from celery_taskq_beat import headers, values
+from celery_taskq_beat import values
 from celery_taskq_beat.model import Call, NewFire
+from celery_taskq_beat.rules.attempts import attempt_of
 
 # Celery sets one of these on a retry, a callback and every member of a canvas.
 _PART_OF_SOMETHING = ("retries", "group_id", "chord", "chain", "parent_id", "replaced_task_nesting")
@@ -46,7 +47,7 @@ class Actor(Task, metaclass=_KeepsAppTaskClass):
             values.key, "identity_key", options.pop("identity_key", None)
         )
         options.update(zip(("producer", "link", "link_error", "shadow"), more, strict=False))
-        if _is_new_call(self, options) and (
+        if _is_new_call(self, task_id, options) and (
             admitted := self._admit(args, kwargs, task_id, identity_key, options)
         ):
             return admitted
@@ -56,6 +57,8 @@ class Actor(Task, metaclass=_KeepsAppTaskClass):
         return result
 
     apply_async.passes_fires = True  # type: ignore[attr-defined]
+    # An admitted call has been through the overrides of subclasses already.
+    send_admitted = apply_async
 
     def _admit(
         self,
@@ -94,7 +97,7 @@ class Actor(Task, metaclass=_KeepsAppTaskClass):
         return result
 
 
-def _is_new_call(task: Actor, options: dict[str, Any]) -> bool:
-    if headers.FIRE in (options.get("headers") or ()) or task.app.conf.task_always_eager:
+def _is_new_call(task: Actor, task_id: str | None, options: dict[str, Any]) -> bool:
+    if attempt_of(options.get("headers"), task_id or "") or task.app.conf.task_always_eager:
         return False
     return all(options.get(name) in (None, 0) for name in _PART_OF_SOMETHING)

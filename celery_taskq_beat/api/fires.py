@@ -90,7 +90,8 @@ def resend(
 
     def describe(new_id: str, now: datetime) -> NewFire:
         changes: dict[str, Any] = {"due_at": now, "payload": payload, "unique_until": None}
-        return old._replace(id=new_id, task_id=new_id, source="manual", **changes)
+        changes["source"] = "call" if old.source == "call" else "manual"
+        return old._replace(id=new_id, task_id=new_id, **changes)
 
     def mark(link: Link, new: NewFire) -> None:
         _resendable(link, fire_id, lock=True)
@@ -99,7 +100,7 @@ def resend(
     admitted = fire_now(runtime, call, describe, connection=connection, force=force, also=mark)
     if admitted.was_existing:
         raise InvalidInput(
-            f"Fire {fire_id} is not resent: task {admitted.holder.task_id} has its idempotency key."
+            f"Fire {fire_id} is not resent: task {admitted.holder.task_id} has taken its key since."
         )
     return get_fire(admitted.holder.fire_id, app=app, connection=connection)
 

@@ -82,13 +82,16 @@ class ScheduleHandle(ScheduleFields):
             require_not_code_owned(self.row)
             schedules.delete(link, self.id)
 
-    def skip_next(self, *, connection: Any = None) -> datetime:
-        """Passes over the owed slot, and gives it."""
+    def skip_next(self, *, slot: datetime | None = None, connection: Any = None) -> datetime:
+        """Passes over the owed slot, and gives it. With `slot`, only if that is the owed one."""
+        expected = values.optional(values.instant, "slot", slot)
         with self._locked(connection) as (link, now):
             self._require_stored_timing("skip a slot")
             slot = self.row.next_slot
             if slot is None:
                 raise InvalidInput(f"{self._label} is {self.state}, so it has no slot to skip.")
+            if expected not in (None, slot):
+                raise InvalidInput(f"{self._label} no longer owes {expected}. Its next is {slot}.")
             self._save(link, edits.resumed(self.row, after=slot))
             history.add_skips(
                 link, [Skip(self.actor, self.name, self.id, None, slot, "operator")], now

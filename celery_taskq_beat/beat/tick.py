@@ -17,6 +17,7 @@ from celery_taskq_beat.beat.upkeep import Upkeep
 from celery_taskq_beat.declarations.collect import Declarations
 from celery_taskq_beat.errors import ConfigurationError, StoreError, StoreNotReady
 from celery_taskq_beat.outbox import Outbox, Sender, process_name
+from celery_taskq_beat.publisher import HeldUp
 from celery_taskq_beat.rules.outcome import Plan
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import due
@@ -65,6 +66,7 @@ class Beat:
             logger.error("%s", problem)
         for warning in declarations.warnings:
             logger.warning("%s", warning)
+        self._reporter.beat_started(database)
 
     def tick(self) -> float:
         """Gives the seconds to sleep. Once beat has started, no error ends it."""
@@ -97,6 +99,7 @@ class Beat:
         with suppress(StoreError):
             self._outbox.settle()
             self._presence.leave()
+        self._reporter.beat_stopped()
         self._outbox.sender.close()
         self._database.close()
 
@@ -200,11 +203,15 @@ class Beat:
             started = time.monotonic()
             published = self._outbox.deliver(claim.messages, claim.leased_at, claim.report)
             done = len(published.sent) + len(published.refused)
-            self._has_leftovers |= done < len(claim.messages)
+            # What is held up waits out its lease, so that it does not slow every tick.
+            is_held_up = isinstance(published.outage, HeldUp)
+            self._has_leftovers |= done < len(claim.messages) and not is_held_up
             self._outbox.settle()
         finally:
             self._reporter.emit(claim.report)
-        if published.outage:
+        if is_held_up:
+            logger.error("A fire will be sent later. %s", published.outage)
+        elif published.outage:
             raise published.outage
         if done:
             # A slow transport gets batches that it can finish well inside their lease.

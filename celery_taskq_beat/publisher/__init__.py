@@ -5,6 +5,6 @@ where an error arises tells a message's own fault from an outage.
 """
 
 from celery_taskq_beat.publisher.batch import Published, Publisher
-from celery_taskq_beat.publisher.failures import BrokerUnavailable
+from celery_taskq_beat.publisher.failures import BrokerUnavailable, HeldUp
 
-__all__ = ["BrokerUnavailable", "Published", "Publisher"]
+__all__ = ["BrokerUnavailable", "HeldUp", "Published", "Publisher"]

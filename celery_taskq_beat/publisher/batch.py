@@ -17,7 +17,13 @@ from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.model import Outgoing
 from celery_taskq_beat.publisher.composer import Around, Composer, run_eagerly, runs_eagerly
 from celery_taskq_beat.publisher.diversion import Diversion
-from celery_taskq_beat.publisher.failures import BrokerUnavailable, HungUp, outage_of, reason_of
+from celery_taskq_beat.publisher.failures import (
+    BrokerUnavailable,
+    HeldUp,
+    HungUp,
+    outage_of,
+    reason_of,
+)
 from celery_taskq_beat.publisher.line import Line
 from celery_taskq_beat.publisher.recorder import Parcel, recorder_for
 
@@ -45,9 +51,9 @@ class _Tally:
         try:
             parcels = parcels_of(message)
         except BrokerUnavailable as outage:
-            self.outage = outage
+            self.outage = HeldUp(*outage.args)
         except OperationalError as error:  # an override has used a connection of its own
-            self.outage = outage_of("The broker", error)
+            self.outage = HeldUp(*outage_of("The broker", error).args)
         except Exception as error:
             self.refused.append((message, reason_of(error)))
         else:

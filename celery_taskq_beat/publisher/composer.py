@@ -81,7 +81,8 @@ def _apply(app: Celery, message: Outgoing, headers: dict[str, Any], producer: An
         return
     options = {**_options_of(call), "task_id": fire.task_id, "headers": headers}
     if task := app.tasks.get(call.actor):
-        task.apply_async(list(call.args), dict(call.kwargs), producer=producer, **options)
+        send = getattr(task, "send_admitted", None) if fire.source == "call" else None
+        (send or task.apply_async)(list(call.args), dict(call.kwargs), producer=producer, **options)
     else:
         app.send_task(call.actor, list(call.args), dict(call.kwargs), producer=producer, **options)
 

@@ -17,6 +17,10 @@ class BrokerUnavailable(TaskqError):
     """The broker, or the result backend, takes nothing now. Trying again may help."""
 
 
+class HeldUp(BrokerUnavailable):
+    """Something that only some messages need is down, such as a chord's result backend."""
+
+
 class HungUp(Exception):
     """The broker refused a message by closing the connection, with nothing else in flight."""
 

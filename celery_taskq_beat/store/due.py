@@ -8,6 +8,7 @@ from sqlalchemy import Executable, Select, Table, and_, bindparam, exists, func,
 
 from celery_taskq_beat.model import SEND_LEASE
 from celery_taskq_beat.rows import OnceRow, Progress, ScheduleRow
+from celery_taskq_beat.store import quarantine
 from celery_taskq_beat.store.bulk import update_rows
 from celery_taskq_beat.store.link import Link
 from celery_taskq_beat.store.load import blocking
@@ -87,8 +88,15 @@ def page(
 ) -> Page:
     """The due rows that follow `after`, oldest first."""
     statement = link.prepared(_page, lane, pending_timeout, share, bool(without_actors))
-    bound = {"now": now, "after_first": after[0], "after_second": after[1], "most": limit}
-    found = link.execute(statement, bound | {"without": list(without_actors)}).all()
+    bound: dict[str, Any] = {"now": now, "most": limit}
+    bound["after_first"], bound["after_second"] = after
+    bound["without"] = list(without_actors)
+    try:
+        found = link.execute(statement, bound).all()
+    except quarantine.LOADING_ERRORS:
+        if not quarantine.set_aside_unreadable(link, _TABLES[lane.queue], now):
+            raise
+        found = link.execute(statement, bound).all()
     if lane.queue == "once":
         rows: list[Any] = with_heavy_payloads(link, once, list(map(OnceRow._make, found)))
     else:
