@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import Any
 from uuid import NAMESPACE_OID, uuid4, uuid5
 
-from celery import Celery, chord, chunks, group
+from celery import Celery, chord, group
 from celery.canvas import Signature, _chain
 
 from celery_taskq_beat import values
@@ -52,7 +52,8 @@ def prepare(app: Celery, call: Call, fire: NewFire, headers: Mapping[str, Any]) 
         raise InvalidInput(f"The canvas of {quoted(fire.actor)} ends in no task. Give it one.")
     pause = _longest_pause(nodes, fire.due_at)
     for number, (task, is_last) in enumerate(tasks):
-        member = Member(_derived(fire.id, -number), is_last, ends, pause, fire.task_id, fire.actor)
+        member_id = _derived(fire.id, len(nodes) + number)
+        member = Member(member_id, is_last, ends, pause, fire.task_id, fire.actor)
         _enlist(task, headers, fire.id, member)
     return canvas
 
@@ -111,8 +112,6 @@ def _rebuilt(
     if given.get("immutable"):
         args, kwargs = (), {}
     args = (*args, *(given.get("args") or ()))
-    if kind == "chunks":
-        return _rebuilt(app, chunks.from_dict(given, app).group().set(**options), (), {})
     if kind == "group":
         tasks = [_rebuilt(app, task, args, kwargs) for task in parts["tasks"]]
         return group(tasks, app=app, **options)

@@ -19,7 +19,8 @@ _FIRE_ID = re.compile(r"[\w-]{1,36}", re.ASCII)
 # `requeued` comes back as the same attempt, `retrying` as the next one. `ignored` ends a branch
 # without an error. `replaced` lives on in other tasks.
 Ending = Literal[
-    "succeeded", "failed", "revoked", "expired", "lost", "retrying", "requeued", "ignored", "replaced"
+    "succeeded", "failed", "revoked", "expired", "lost",
+    "retrying", "requeued", "ignored", "replaced",
 ]  # fmt: skip
 
 

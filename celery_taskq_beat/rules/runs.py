@@ -67,6 +67,7 @@ class Case(NamedTuple):
     schedule_id: int | None
     idempotency_key: str | None
     ends_reached: int | None
+    resent_as: str | None
 
 
 def safely_within(pending_timeout: timedelta) -> timedelta:
@@ -111,6 +112,8 @@ def readmit(
 ) -> Verdict:
     """For a fire that had stopped blocking others, given what has been admitted since."""
     is_slot = case.source == "schedule"
+    if case.resent_as:
+        return Verdict("revoke", f"It turned up after it had been resent as {case.resent_as}.")
     if key_is_taken:
         return Verdict("revoke", "It turned up late, and another fire has its idempotency key.")
     if overlaps:

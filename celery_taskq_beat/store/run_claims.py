@@ -3,7 +3,7 @@
 from datetime import datetime, timedelta
 from typing import Any
 
-from sqlalchemy import ColumnElement, Executable, Table, and_, bindparam, func, or_, select
+from sqlalchemy import ColumnElement, Executable, Integer, Table, and_, bindparam, func, or_, select
 
 from celery_taskq_beat.rules import runs as rules
 from celery_taskq_beat.rules.attempts import Attempt, Outcome
@@ -19,10 +19,15 @@ _FIRE_FACTS = Case._fields[3:]
 
 def take(link: Link, attempt: Attempt, worker: str, pending_timeout: timedelta) -> bool:
     """The usual start of a lone task or of its retry, in one statement. If not, `examine`."""
-    given = {"fire": attempt.fire_id, "token": attempt.token, "name_of_worker": worker}
-    given_numbers = {"number_of_copy": attempt.copy, "number_of_retry": attempt.retries}
+    given = {
+        "fire": attempt.fire_id,
+        "token": attempt.token,
+        "name_of_worker": worker,
+        "number_of_copy": attempt.copy,
+        "number_of_retry": attempt.retries,
+    }
     statement = link.prepared(_take, rules.safely_within(pending_timeout))
-    return link.execute(statement, {**given, **given_numbers}).rowcount == 1
+    return link.execute(statement, given).rowcount == 1
 
 
 def examine(link: Link, attempt: Attempt) -> Case | None:
@@ -87,7 +92,7 @@ def end(link: Link, attempt: Attempt, outcome: Outcome, pending_timeout: timedel
     elif outcome.ending == "replaced" and not attempt.member:
         lease = rules.canvas_lease(outcome.resume_at or link.now(), pending_timeout)
         changes |= {"state": "running", "seen_at": lease, "finished_at": None, "ends_reached": 0}
-    return _change(link, attempt, table_of(attempt), if_held=True, **changes, late=False)
+    return _change(link, attempt, table_of(attempt), True, **changes, late=False)
 
 
 def advance_canvas(
@@ -122,7 +127,7 @@ def _next_lease(attempt: Attempt, case: Case, since: datetime, timeout: timedelt
     return max(lease, case.fire.seen_at) if is_held else lease
 
 
-def _write_own(link: Link, attempt: Attempt, case: Case, **changes: Any) -> None:
+def _write_own(link: Link, attempt: Attempt, case: Case, /, **changes: Any) -> None:
     changes |= {"winning_copy": attempt.copy, "retries": attempt.retries}
     if attempt.member and case.own is None:
         row = {"fire_id": attempt.fire_id, "id": attempt.member.id, **changes}
@@ -132,12 +137,15 @@ def _write_own(link: Link, attempt: Attempt, case: Case, **changes: Any) -> None
 
 
 def _change(
-    link: Link, of: Attempt, table: Table, /, *, if_held: bool = False, **changes: Any
+    link: Link, attempt: Attempt, table: Table, if_held: bool = False, /, **changes: Any
 ) -> bool:
     clocked = tuple(name for name, value in changes.items() if value is _NOW)
     bound = {f"new_{name}": value for name, value in changes.items() if value is not _NOW}
     statement = link.prepared(_update, table, tuple(changes), clocked, if_held)
-    return link.execute(statement, bound | _key(of, table) | {"token": of.token}).rowcount == 1
+    return (
+        link.execute(statement, bound | _key(attempt, table) | {"token": attempt.token}).rowcount
+        == 1
+    )
 
 
 def _key(attempt: Attempt, table: Table) -> dict[str, Any]:
@@ -165,7 +173,7 @@ def _update(
 
 def _take(link: Link, within: timedelta) -> Executable:
     run = fires.c
-    copy, retries = bindparam("number_of_copy"), bindparam("number_of_retry")
+    copy, retries = (bindparam(n, type_=Integer) for n in ("number_of_copy", "number_of_retry"))
     is_pending = and_(run.seen_at > link.clock(-within), ~run.late)
     is_first = or_(run.state == "unsent", and_(run.state == "sent", is_pending))
     is_next = and_(

@@ -9,6 +9,7 @@ from celery_taskq_beat.model import RUN_LEASE
 from celery_taskq_beat.rules.attempts import Attempt
 from celery_taskq_beat.store.bulk import chunks
 from celery_taskq_beat.store.link import Link
+from celery_taskq_beat.store.queries import change_among, delete_among
 from celery_taskq_beat.store.run_tables import members
 from celery_taskq_beat.store.tables import fires
 
@@ -21,7 +22,7 @@ def renew(link: Link, attempts: Sequence[Attempt]) -> list[Attempt]:
     for table in (fires, members):
         for chunk in chunks([each for each in attempts if table_of(each) is table]):
             chosen = {
-                "ids": [each.fire_id for each in chunk],
+                "keys": [each.fire_id for each in chunk],
                 "tokens": [each.token for each in chunk],
             }
             if link.execute(link.prepared(_renew, table), chosen).rowcount < len(chunk):
@@ -33,18 +34,16 @@ def renew(link: Link, attempts: Sequence[Attempt]) -> list[Attempt]:
 def mark_lost(link: Link) -> int:
     """Marks the runs whose lease has lapsed. Returns how many fires that made lost."""
     # Rows are found first and changed by key, which keeps clear of workers' locks on MySQL.
-    for chunk in chunks(link.execute(link.prepared(_with_lapsed_members)).scalars().all()):
-        link.execute(link.prepared(_lose, members), {"ids": list(chunk)})
-    lost = 0
-    for chunk in chunks(link.execute(link.prepared(_abandoned)).scalars().all()):
-        lost += link.execute(link.prepared(_lose, fires), {"ids": list(chunk)}).rowcount
-        link.execute(link.prepared(_release_stalled), {"ids": list(chunk)})
+    canvases = link.execute(link.prepared(_with_lapsed_members)).scalars().all()
+    change_among(link, _lose, canvases, members)
+    abandoned = link.execute(link.prepared(_abandoned)).scalars().all()
+    lost = change_among(link, _lose, abandoned, fires)
+    change_among(link, _release_stalled, abandoned)
     return lost
 
 
 def delete_members(link: Link, fire_ids: Sequence[str]) -> None:
-    for chunk in chunks(fire_ids):
-        link.execute(link.prepared(_delete_members), {"ids": list(chunk)})
+    delete_among(link, members.c.fire_id, fire_ids)
 
 
 def table_of(attempt: Attempt) -> Table:
@@ -61,7 +60,7 @@ def is_open(table: Table) -> ColumnElement[bool]:
 
 
 def _chosen(link: Link, table: Table) -> ColumnElement[bool]:
-    return link.dialect.among(fire_id_in(table), "ids")
+    return link.dialect.among(fire_id_in(table), "keys")
 
 
 def _held(link: Link, table: Table) -> ColumnElement[bool]:
@@ -127,7 +126,3 @@ def _release_stalled(link: Link) -> Executable:
         .where(_chosen(link, fires), _is_stalled(link))
         .values(state="retrying", seen_at=fires.c.created_at)
     )
-
-
-def _delete_members(link: Link) -> Executable:
-    return members.delete().where(_chosen(link, members))

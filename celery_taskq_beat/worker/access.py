@@ -10,6 +10,7 @@ from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store.database import Database
 
 TIMEOUT_SECONDS = 2
+LONGEST_CALL_SECONDS = 6 * TIMEOUT_SECONDS  # twice a ping, a statement and a probe
 
 Result = TypeVar("Result")
 

@@ -9,13 +9,12 @@ from billiard.einfo import ExceptionWithTraceback
 from celery import Celery, current_app
 
 from celery_taskq_beat.errors import StoreUnavailable
-from celery_taskq_beat.rules import runs as rules
 from celery_taskq_beat.rules.attempts import Attempt, Outcome
 from celery_taskq_beat.rules.runs import UNRECORDED, Verdict
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.worker import lineage
-from celery_taskq_beat.worker.access import StoreBusy
-from celery_taskq_beat.worker.guard import Guard
+from celery_taskq_beat.worker.access import LONGEST_CALL_SECONDS
+from celery_taskq_beat.worker.guard import Guard, verdict_without_store
 from celery_taskq_beat.worker.outcomes import outcome_of
 
 Refusal = Literal["expired", "revoked"]
@@ -28,6 +27,7 @@ class Job(NamedTuple):
     attempt: Attempt
     refusal: Refusal | None  # why Celery would not run it
     skips_store: bool
+    time_limit: float | None  # the soft or the hard one, whichever comes first
 
 
 class Report(NamedTuple):
@@ -59,7 +59,10 @@ def execute(job: Job, trace: Callable[..., Any], name: str, *message: Any) -> Re
     raised = exception_in(result) if has_failed else None
     outcome = outcome_of(raised, guard.runtime.settings, guard.now(), can_requeue=task.acks_late)
     outcome = outcome._replace(started_at=started_at)
-    if verdict != UNRECORDED:
+    # A slow store must not turn a task that ended in time into one that did not.
+    elapsed = (guard.now() - started_at).total_seconds()
+    has_time = not job.time_limit or elapsed + LONGEST_CALL_SECONDS < job.time_limit
+    if verdict != UNRECORDED and has_time:
         with suppress(StoreUnavailable):
             guard.finish(job.attempt, outcome)
             return Report(verdict, traced)
@@ -70,10 +73,8 @@ def refuse(guard: Guard, attempt: Attempt, outcome: Outcome, skips_store: bool) 
     """Records that a task cannot run. A verdict to run means that this delivery may say so."""
     try:
         verdict = UNRECORDED if skips_store else guard.finish(attempt, outcome)
-    except StoreBusy:
-        verdict = rules.BUSY
-    except StoreUnavailable:
-        verdict = rules.BLIND if attempt.postponed else UNRECORDED
+    except StoreUnavailable as error:
+        verdict = verdict_without_store(attempt, error)
     unrecorded = outcome if verdict == UNRECORDED else None
     return Report(verdict, None, unrecorded, not skips_store and guard.access.is_silent)
 

@@ -18,6 +18,12 @@ from celery_taskq_beat.values import MAX_NAME_LENGTH
 from celery_taskq_beat.worker.access import TIMEOUT_SECONDS, Access, StoreBusy
 
 
+def verdict_without_store(attempt: Attempt, error: StoreUnavailable) -> Verdict:
+    if isinstance(error, StoreBusy):
+        return rules.BUSY
+    return rules.BLIND if attempt.postponed else UNRECORDED
+
+
 class Guard:
     """One process's guard. Every method is safe to call again after a failure."""
 
@@ -28,13 +34,11 @@ class Guard:
         self._pending_timeout = runtime.settings.pending_timeout
 
     def start(self, attempt: Attempt) -> Verdict:
-        """Claims the attempt. The verdict is to run, drop, wait or revoke, whatever the store does."""
+        """Claims the attempt, and says run, drop, wait or revoke, whatever the store does."""
         try:
             return self.access.call(partial(self._start, attempt))
-        except StoreBusy:
-            return rules.BUSY
-        except StoreUnavailable:
-            return rules.BLIND if attempt.postponed else UNRECORDED
+        except StoreUnavailable as error:
+            return verdict_without_store(attempt, error)
 
     def finish(self, attempt: Attempt, outcome: Outcome) -> Verdict:
         """Records the end of an attempt, claimed or not. Raises `StoreUnavailable`.

@@ -15,6 +15,7 @@ from celery_taskq_beat.model import RUN_RENEWAL
 from celery_taskq_beat.rules.attempts import Attempt, Outcome
 from celery_taskq_beat.rules.runs import UNRECORDED
 from celery_taskq_beat.values import printable
+from celery_taskq_beat.worker.execution import Report
 from celery_taskq_beat.worker.guard import Guard
 
 logger = logging.getLogger(__name__)
@@ -41,18 +42,31 @@ class Keeper:
     def hold(self, attempt: Attempt) -> None:
         self._held[attempt.token] = attempt
 
-    def release(self, attempt: Attempt) -> None:
+    def spares(self, attempt: Attempt, *, is_redelivered: bool = False) -> bool:
+        """While the store is silent, only what may well be a duplicate waits for it."""
+        is_suspect = attempt.copy > 1 or attempt.postponed or is_redelivered
+        return self.guard.access.is_silent and not is_suspect
+
+    def take_over(self, attempt: Attempt, report: Report) -> None:
+        """The pool is done with the attempt."""
         self._held.pop(attempt.token, None)
+        if report.store_is_silent:
+            self.guard.access.is_silent = True
+        if report.unrecorded:
+            self.report(attempt, report.unrecorded)
 
     def report(self, attempt: Attempt, outcome: Outcome) -> None:
-        self.release(attempt)
+        self._held.pop(attempt.token, None)
         self._reports.append((attempt, outcome._replace(finished_at=self.guard.now())))
 
     def start(self, *, forks: bool) -> None:
         """Under gevent too it is a real thread, which a task that never yields cannot stop."""
         self.guard.access.database.engine  # noqa: B018  A fork must not catch it importing a driver.
-        if forks:
-            os.register_at_fork(before=self._before_fork, after_in_parent=self._after_fork)
+        if forks and self.guard.access.database.file:
+            release = self._busy.release
+            os.register_at_fork(
+                before=self._disconnect, after_in_parent=release, after_in_child=release
+            )
         atexit.register(self._drain)
         _unpatched(_thread, "start_new_thread")(self._run, ())
 
@@ -116,15 +130,10 @@ class Keeper:
         while (self._reports or self._recording) and time.monotonic() < deadline:
             time.sleep(0.02)
 
-    def _before_fork(self) -> None:
-        """SQLite's locks break in a child that inherits a connection. A server's may be left."""
-        if self.guard.access.database.file:
-            self._busy.acquire()
-            self.guard.close()
-
-    def _after_fork(self) -> None:
-        if self.guard.access.database.file:
-            self._busy.release()
+    def _disconnect(self) -> None:
+        """SQLite's locks break in a child that inherits a connection."""
+        self._busy.acquire()
+        self.guard.close()
 
 
 def _unpatched(module: Any, name: str) -> Any:

@@ -1,0 +1,79 @@
+"""A project with the tasks of `worker_tasks.py`, and the means to send it fires by hand."""
+
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+from celery import Celery
+
+from celery_taskq_beat.store.database import Database, parse_url
+from tests.support import services
+from tests.support.brokers import ScratchBroker
+from tests.support.databases import migrate, scratch_database
+from tests.support.fires import Outbox
+from tests.support.project import Project
+from tests.support.waiting import wait_until
+
+TASKS = Path(__file__).with_name("worker_tasks.py").read_text()
+
+
+class Site(Outbox):
+    def __init__(self, project, broker, store_url, *, backend="database", source="", **settings):
+        results = {"result_backend": f"db+sqlite:///{project.folder}/results.db"}
+        if backend == "redis":
+            results = {
+                "result_backend": services.require("redis"),
+                "result_backend_transport_options": {"global_keyprefix": f"{broker.prefix}:"},
+                "result_expires": 600,
+            }
+        settings = broker.settings | results | {"taskq_url": store_url} | settings
+        self.project = project.write(TASKS + source, **settings)
+        self.broker = broker
+        app = Celery("proj", set_as_current=False, fixups=[])
+        app.conf.update(settings)
+        app.AsyncResult("none").state  # noqa: B018  Workers would race to make the backend's tables.
+        super().__init__(app, Database(parse_url(store_url)))
+        self.s = app.signature
+
+    def runs_of(self, fire):
+        return [run for run in self.project.runs() if (run.fire or {}).get("id") == fire.id]
+
+    def started(self, fire):
+        return wait_until(lambda: self.runs_of(fire), f"a fire of {fire.actor} to start")
+
+    def signals_of(self, fire):
+        return [signal.name for signal in self.project.runs("signal", id=fire.task_id)]
+
+    def result_of(self, fire):
+        meta = self.app.backend.get_task_meta(fire.task_id, cache=False)
+        return meta["status"], meta["result"]
+
+    def wait_for_result(self, fire, status):
+        wait_until(lambda: self.result_of(fire)[0] == status, f"the result to be {status}")
+
+    def wait_for_drops(self, task_id, count=1):
+        def drops():
+            logs = (process.log for process in self.project.processes)
+            return sum(log.count(f"[{task_id}] is not run now") for log in logs)
+
+        wait_until(lambda: drops() >= count, f"{count} dropped copies")
+
+    def open(self, gate):
+        (self.project.folder / gate).touch()
+
+    def close(self):
+        super().close()
+        self.database.close()
+        self.app.close()
+
+
+@contextmanager
+def shared_site(folder, store_kind, broker_kind, **options):
+    """A site that outlives one test."""
+    with ExitStack() as stack:
+        url = f"sqlite:///{folder}/store.sqlite3"
+        if store_kind != "sqlite":
+            url = stack.enter_context(scratch_database(store_kind))
+        migrate(url)
+        broker = stack.enter_context(closing(ScratchBroker(services.require(broker_kind))))
+        project = stack.enter_context(closing(Project(folder)))
+        yield stack.enter_context(closing(Site(project, broker, url, **options)))
