@@ -10,6 +10,7 @@ from celery_taskq_beat import signals
 from celery_taskq_beat.events import Event, EventName, Report, about_fire
 from celery_taskq_beat.model import Outgoing
 from celery_taskq_beat.runtime import Runtime
+from celery_taskq_beat.store.database import Database
 from celery_taskq_beat.values import printable
 
 logger = logging.getLogger("celery_taskq_beat")
@@ -43,6 +44,12 @@ class Reporter:
                 self._announce(about_fire("cron fired", fire))
         for event in report.events:
             self._announce(event)
+
+    def beat_started(self, database: Database) -> None:
+        """Called when a beat is built."""
+
+    def beat_stopped(self) -> None:
+        """Called when it closes."""
 
     def tick_ended(self, seconds: float) -> None:
         """Called by beat after each tick, with the time that it took."""
