@@ -1,0 +1,77 @@
+"""What the buttons do. A second click on the same form changes nothing more."""
+
+from typing import NamedTuple
+from urllib.parse import urlencode
+
+from celery_taskq_beat import values
+from celery_taskq_beat.admin.pages import Context
+from celery_taskq_beat.api import fires
+from celery_taskq_beat.api.handle import ScheduleHandle
+from celery_taskq_beat.api.once import cancel_scheduled
+from celery_taskq_beat.api.schedules import get_schedule_by_id
+from celery_taskq_beat.api.wording import local_time
+from celery_taskq_beat.errors import InvalidInput, TaskqError
+
+_RECENT = 20
+
+
+class Done(NamedTuple):
+    page: str
+    notice: str
+
+
+def enable(context: Context, schedule_id: int) -> Done:
+    handle = get_schedule_by_id(schedule_id, app=context.app).enable()
+    return _done(handle, "Enabled.")
+
+
+def disable(context: Context, schedule_id: int) -> Done:
+    note = context.visit.form.get("note", "").strip() or None
+    handle = get_schedule_by_id(schedule_id, app=context.app).disable(note)
+    return _done(handle, "Disabled. Nothing fires until it is enabled.")
+
+
+def skip(context: Context, schedule_id: int) -> Done:
+    handle = get_schedule_by_id(schedule_id, app=context.app)
+    slot = values.instant("slot", context.visit.form.get("slot", ""))
+    try:
+        handle.skip_next(slot=slot)
+    except InvalidInput:
+        if not any((s.slot, s.reason) == (slot, "operator") for s in handle.skipped(_RECENT)):
+            raise
+    return _done(handle, f"Skipped the slot of {local_time(slot, handle.timezone)}.")
+
+
+def run(context: Context, schedule_id: int) -> Done:
+    handle = get_schedule_by_id(schedule_id, app=context.app)
+    key = f"admin:{schedule_id}:{context.nonce}"
+    # A fire that fails gives its key back, and it may do so between two clicks.
+    fire = next((fire for fire in handle.history(_RECENT) if fire.idempotency_key == key), None)
+    fire = fire or handle.run_now(force=_is_forced(context), idempotency_key=key)
+    waiting = " The broker has not taken it yet; a beat will send it." * (fire.state == "unsent")
+    return _done(handle, f"Fired as task {fire.task_id}.{waiting}")
+
+
+def resend(context: Context, fire_id: str) -> Done:
+    try:
+        new_id = fires.resend(fire_id, force=_is_forced(context), app=context.app).id
+    except TaskqError:
+        if resent_as := fires.get_fire(fire_id, app=context.app).resent_as:
+            return Done(f"/fires/{resent_as}", "Resent already, as this fire.")
+        raise
+    return Done(f"/fires/{new_id}", "Resent as this fire, with the same slot and arguments.")
+
+
+def cancel(context: Context) -> Done:
+    key = context.visit.query.get("key", "")
+    if not cancel_scheduled(key, app=context.app):
+        raise InvalidInput("It is no longer pending: it has fired, or was cancelled already.")
+    return Done(f"/once?{urlencode({'key': key})}", "Cancelled. It will not run.")
+
+
+def _is_forced(context: Context) -> bool:
+    return values.flag("force", context.visit.form.get("force", False))
+
+
+def _done(handle: ScheduleHandle, notice: str) -> Done:
+    return Done(f"/schedules/{handle.id}", notice)

@@ -1,0 +1,173 @@
+"""The pages as an ASGI application, a Flask blueprint and Django URL patterns.
+
+`authorize` gets the framework's own request, in its own context, and may be async. It returns
+True to let the request in, False or None to refuse it, or a response to send instead.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from celery import Celery
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import Headers, QueryParams
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+from celery_taskq_beat.admin.site import Site
+from celery_taskq_beat.admin.visit import MAX_FORM_BYTES, Visit
+from celery_taskq_beat.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from flask import Blueprint
+
+Authorize = Callable[[Any], Any]
+_METHODS = ["GET", "POST"]
+
+
+def asgi_app(
+    app: Celery,
+    *,
+    token: str | None = None,
+    authorize: Authorize | None = None,
+    actions: bool = False,
+    show_arguments: bool = False,
+) -> Starlette:
+    """For FastAPI or Starlette: `api.mount("/taskq", asgi_app(celery_app, token=...))`."""
+    return serving(_site(app, token, authorize, actions, show_arguments), authorize)
+
+
+def serving(site: Site, authorize: Authorize | None = None) -> Starlette:
+    async def endpoint(request: Request) -> Response:
+        verdict = await run_in_threadpool(authorize, request) if authorize else True
+        verdict = await verdict if inspect.isawaitable(verdict) else verdict
+        if isinstance(verdict, Response):
+            return verdict
+        body = b""
+        async for chunk in request.stream():
+            if len(body := body + chunk) > MAX_FORM_BYTES:
+                return PlainTextResponse("The form is too large.", 413)
+        path = f"/{request.path_params['rest']}"
+        visit = Visit(
+            request.method,
+            request.scope.get("root_path", "") + path,
+            path,
+            request.query_params,
+            request.headers,
+            QueryParams(body),
+            request.scope.get("scheme") == "https",
+        )
+        return await run_in_threadpool(site.respond, visit, is_authorized=_admits(verdict))
+
+    return Starlette(routes=[Route("/{rest:path}", endpoint, methods=_METHODS)])
+
+
+def flask_blueprint(
+    app: Celery,
+    *,
+    token: str | None = None,
+    authorize: Authorize | None = None,
+    actions: bool = False,
+    show_arguments: bool = False,
+) -> "Blueprint":
+    """`flask_app.register_blueprint(flask_blueprint(celery_app, ...), url_prefix="/taskq")`."""
+    from flask import Blueprint, current_app, request
+    from werkzeug.wrappers import Response as FlaskResponse
+
+    site = _site(app, token, authorize, actions, show_arguments)
+    blueprint = Blueprint("taskq_admin", __name__)
+
+    @blueprint.route("/", methods=_METHODS)
+    @blueprint.route("/<path:rest>", methods=_METHODS)
+    def index(rest: str = "") -> FlaskResponse:
+        verdict = current_app.ensure_sync(authorize)(request) if authorize else True
+        if isinstance(verdict, FlaskResponse):
+            return verdict
+        visit = Visit(
+            request.method,
+            request.root_path + request.path,
+            f"/{rest}",
+            QueryParams(request.query_string),
+            _headers(dict(request.headers)),
+            request.form,
+            request.is_secure,
+        )
+        answer = site.respond(visit, is_authorized=_admits(verdict))
+        return FlaskResponse(bytes(answer.body), answer.status_code, answer.headers.items())
+
+    return blueprint
+
+
+def django_urls(
+    app: Celery,
+    *,
+    token: str | None = None,
+    authorize: Authorize | None = None,
+    actions: bool = False,
+    show_arguments: bool = False,
+) -> tuple[list[Any], str]:
+    """`path("taskq/", include(django_urls(celery_app, ...)))`, under WSGI or ASGI."""
+    from asgiref.sync import async_to_sync
+    from django.db.transaction import non_atomic_requests
+    from django.http import HttpResponse, HttpResponseBase
+    from django.urls import path
+    from django.views.decorators.csrf import csrf_exempt
+
+    site = _site(app, token, authorize, actions, show_arguments)
+    check = async_to_sync(authorize) if inspect.iscoroutinefunction(authorize) else authorize
+
+    def index(request: Any, rest: str = "", **_prefix: object) -> Any:
+        request.get_host()  # It enforces ALLOWED_HOSTS.
+        verdict = check(request) if check else True
+        if isinstance(verdict, HttpResponseBase):
+            return verdict
+        visit = Visit(
+            request.method,
+            request.path,
+            f"/{rest}",
+            QueryParams(request.META.get("QUERY_STRING", "")),
+            _headers(request.headers),
+            request.POST,
+            request.is_secure(),
+        )
+        answer = site.respond(visit, is_authorized=_admits(verdict))
+        response = HttpResponse(answer.body, status=answer.status_code)
+        for name, value in answer.headers.items():
+            if name == "set-cookie":
+                response.cookies.load(value)
+            else:
+                response[name] = value
+        return response
+
+    # The pages check their own forms, and use their own connections.
+    view = csrf_exempt(non_atomic_requests(index))
+    return [path("", view, name="index"), path("<path:rest>", view)], "taskq_admin"
+
+
+def _site(
+    app: Celery, token: str | None, authorize: object, actions: bool, show_arguments: bool
+) -> Site:
+    if authorize is not None and not callable(authorize):
+        raise ConfigurationError(
+            f"authorize is a {type(authorize).__name__}. Give a function that takes the request."
+        )
+    is_guarded = authorize is not None
+    return Site(
+        app, token=token, actions=actions, show_arguments=show_arguments, is_guarded=is_guarded
+    )
+
+
+def _admits(verdict: object) -> bool:
+    """Nothing else passes for True: an anonymous user, or a method left uncalled, is truthy too."""
+    if verdict and verdict is not True:
+        raise ConfigurationError(
+            f"authorize returned a {type(verdict).__name__}. Return True, False or a response."
+        )
+    return verdict is True
+
+
+def _headers(given: Mapping[str, str]) -> Headers:
+    pairs = given.items()
+    return Headers(raw=[(k.lower().encode(), v.encode("latin-1", "replace")) for k, v in pairs])

@@ -1,0 +1,74 @@
+"""The templates, and the words that they may use. Everything is escaped."""
+
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from celery_taskq_beat.admin import charts
+from celery_taskq_beat.api import explain, wording
+from celery_taskq_beat.model import UNSUCCESSFUL
+from celery_taskq_beat.rules.plan import ON_TIME
+from celery_taskq_beat.rules.words import describe
+from celery_taskq_beat.values import printable
+
+_TONES = {
+    "good": "enabled succeeded",
+    "bad": "failed lost failing overdue auto-disabled",
+    "warn": "retrying expired revoked unsent",
+    "busy": "sent running pending",
+}
+_TONE_OF = {state: tone for tone, states in _TONES.items() for state in states.split()}
+
+
+def _shown(value: object) -> object:
+    """Makes control characters visible: a right-to-left override could disguise a name."""
+    if not isinstance(value, str) or isinstance(value, Markup) or value.isprintable():
+        return value
+    return "\n".join(map(printable, value.replace("\r\n", "\n").split("\n")))
+
+
+def _with_code(text: str) -> Markup:
+    """Sets what a message has between backticks as code."""
+    pieces = str(_shown(text)).split("`")
+    if len(pieces) % 2 == 0:
+        pieces = ["`".join(pieces)]
+    code = Markup("<code>{}</code>")
+    return Markup().join(code.format(it) if n % 2 else it for n, it in enumerate(pieces))
+
+
+_environment = Environment(
+    loader=PackageLoader("celery_taskq_beat.admin"),
+    autoescape=True,
+    finalize=_shown,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_environment.filters |= {
+    "local": wording.local_time,
+    "relative": wording.relative,
+    "span": wording.span,
+    "counted": wording.counted,
+    "seconds": lambda seconds: wording.span(timedelta(seconds=seconds)),
+    "tone": lambda state: _TONE_OF.get(state, "idle"),
+    "with_code": _with_code,
+    "lateness": charts.lateness,
+    "duration": charts.duration,
+}
+_environment.globals |= {
+    "describe": describe,
+    "label": wording.schedule_label,
+    "why_stopped": explain.why_stopped,
+    "skip_in_words": explain.skip_in_words,
+    "SKIP_REASONS": explain.SKIP_REASONS,
+    "UNSUCCESSFUL": UNSUCCESSFUL,
+    "ON_TIME": ON_TIME,
+}
+
+
+def render(template: str, values: Mapping[str, Any]) -> str:
+    return _environment.get_template(f"{template}.html").render(values)

@@ -1,0 +1,244 @@
+"""Takes a visit through the access checks to its page or action. It blocks, so use a thread."""
+
+import logging
+from collections.abc import Callable, Collection
+from importlib.resources import files
+from typing import Any
+from urllib.parse import quote, unquote
+
+from celery import Celery
+from starlette.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
+from starlette.routing import compile_path
+
+from celery_taskq_beat import values
+from celery_taskq_beat.admin import access, actions, pages
+from celery_taskq_beat.admin.access import Browser, Token
+from celery_taskq_beat.admin.actions import Done
+from celery_taskq_beat.admin.pages import Context, Page
+from celery_taskq_beat.admin.rendering import render
+from celery_taskq_beat.admin.visit import Visit
+from celery_taskq_beat.errors import (
+    ConfigurationError,
+    InvalidInput,
+    NotFound,
+    OverlapRefused,
+    SingletonCollision,
+    StoreError,
+    StoreNotReady,
+    TaskqError,
+)
+
+logger = logging.getLogger("celery_taskq_beat.admin")
+
+HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; style-src 'self'; img-src 'self'; "
+    "form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "X-Frame-Options": "DENY",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+_ASSETS = {"/style.css": "text/css", "/icon.svg": "image/svg+xml"}
+_NOTICE_COOKIE = "taskq_notice"
+
+_SCHEDULE, _FIRE = "/schedules/{schedule_id:int}", "/fires/{fire_id}"
+_PAGES: dict[str, Callable[..., Page]] = {
+    "/": pages.overview,
+    "/schedules": pages.schedules,
+    _SCHEDULE: pages.schedule,
+    _FIRE: pages.fire,
+    "/once": pages.one_off,
+}
+# An action's path is that of its page, and a verb.
+_ACTIONS: dict[str, Callable[..., Done]] = {
+    f"{_SCHEDULE}/enable": actions.enable,
+    f"{_SCHEDULE}/disable": actions.disable,
+    f"{_SCHEDULE}/skip": actions.skip,
+    f"{_SCHEDULE}/run": actions.run,
+    f"{_FIRE}/resend": actions.resend,
+    "/once/cancel": actions.cancel,
+}
+_PATTERNS = {path: compile_path(path) for path in (*_PAGES, *_ACTIONS)}
+_MAX_PATH_LENGTH = 200
+
+
+def _match(routes: dict[str, Callable[..., Any]], path: str) -> Callable[[Context], Any] | None:
+    for route, view in routes.items() if len(path) < _MAX_PATH_LENGTH else ():
+        pattern, _, convertors = _PATTERNS[route]
+        if found := pattern.fullmatch(path.rstrip("/") or "/"):
+            given = {name: convertors[name].convert(v) for name, v in found.groupdict().items()}
+            return lambda context: view(context, **given)
+    return None
+
+
+class Site:
+    """`hosts` is `None` when mounted, since the application then checks the Host header."""
+
+    def __init__(
+        self,
+        app: Celery,
+        *,
+        token: str | None,
+        actions: bool,
+        show_arguments: bool,
+        is_guarded: bool = False,
+        hosts: Collection[str] | None = None,
+    ) -> None:
+        if not isinstance(app, Celery):
+            raise ConfigurationError(f"app is a {type(app).__name__}. Give the Celery app.")
+        self.app = app
+        self.token = None if token is None else Token(token)
+        self.has_actions = values.flag("actions", actions)
+        self.shows_arguments = values.flag("show_arguments", show_arguments)
+        self._hosts = hosts
+        self._is_open = not (self.token or is_guarded)
+        if self._is_open and (hosts is None or hosts or self.has_actions):
+            raise ConfigurationError(
+                "The admin pages would be open to anyone. Give token=, or authorize=, "
+                "a function that takes the request and returns True to let it in."
+            )
+
+    def respond(self, visit: Visit, *, is_authorized: bool = True) -> Response:
+        response = self._refuse_host(visit) or _asset(visit)
+        if response is None:
+            exchange = _Exchange(self, visit)
+            response = exchange.answer(is_authorized)
+            exchange.browser.remember(response)
+        response.headers.update(HEADERS)
+        return response
+
+    def _refuse_host(self, visit: Visit) -> Response | None:
+        is_known = self._hosts is None or access.is_known_host(visit, self._hosts)
+        if access.is_local(visit) if self._is_open else is_known:
+            return None
+        return PlainTextResponse(
+            "These pages are not served under this host name, or through a proxy. "
+            "Set TASKQ_ADMIN_TOKEN, and start them with --allowed-host NAME.",
+            400,
+        )
+
+
+def _asset(visit: Visit) -> Response | None:
+    if visit.path not in _ASSETS:
+        return None
+    content = files(__package__).joinpath("static", visit.path[1:]).read_bytes()
+    return Response(content, media_type=_ASSETS[visit.path])
+
+
+class _Exchange:
+    """One visit and its answer."""
+
+    def __init__(self, site: Site, visit: Visit) -> None:
+        self.site = site
+        self.visit = visit
+        self.browser = Browser(visit)
+        self.nonce = self.browser.nonce() if visit.method == "POST" else None
+        self.context = Context(site.app, visit, site.shows_arguments, self.nonce)
+        self.is_admitted = False
+
+    def answer(self, is_authorized: bool) -> Response:
+        visit, token = self.visit, self.site.token
+        if not is_authorized:
+            return self._notice(403, "Not allowed", "Sign in as someone who may see these pages.")
+        if token and not token.admits(visit):
+            return self._sign_in(token)
+        self.is_admitted = True
+        try:
+            if visit.method in ("GET", "HEAD"):
+                return self._show()
+            return self._act()
+        except (StoreNotReady, ConfigurationError) as error:
+            return self._notice(503, "The store is not ready", str(error))
+        except StoreError as error:
+            return self._notice(503, "The store does not answer", str(error))
+        except NotFound as error:
+            return self._notice(404, "Not found", str(error))
+        except InvalidInput as error:
+            return self._notice(400, "That cannot be looked up", str(error))
+
+    def _sign_in(self, token: Token) -> Response:
+        visit, problem = self.visit, None
+        wanted = f"{visit.path}?{visit.query}".rstrip("?")
+        if visit.method == "POST" and visit.path == "/sign-in":
+            wanted = visit.form.get("next", "/")
+            if not self.nonce:
+                problem = "The form has expired, or cookies are off. Try again."
+            elif not token.matches(visit.form.get("token", "")):
+                problem = "That is not the token."
+            else:
+                response = self._redirect(wanted)
+                token.sign_in(visit, response)
+                return response
+        page = Page("sign_in", {"next": wanted, "problem": problem})
+        refusal = self._render(page, 401)
+        refusal.headers["WWW-Authenticate"] = 'Cookie realm="taskq"'
+        return refusal
+
+    def _show(self) -> Response:
+        visit = self.visit
+        view = _match(_PAGES, visit.path)
+        if view is None:
+            if _match(_ACTIONS, visit.path) or visit.path == "/sign-in":
+                return self._redirect(f"{visit.path.rpartition('/')[0]}?{visit.query}")
+            raise NotFound("There is no such page.")
+        left = visit.cookies.get(_NOTICE_COOKIE)
+        notice = left and access.verified(self.browser.key, "notice", left)
+        response = self._render(view(self.context), 200, done=notice and unquote(notice))
+        if left:
+            visit.set_cookie(response, _NOTICE_COOKIE, "", 0)
+        return response
+
+    def _act(self) -> Response:
+        visit, token = self.visit, self.site.token
+        action = _match(_ACTIONS, visit.path)
+        if visit.method != "POST" or not (action or visit.path in ("/sign-in", "/sign-out")):
+            return self._notice(405, "Nothing was done", "There is no such action.")
+        if not self.nonce:
+            advice = "The form has expired, or is another site's. Open the page anew and try again."
+            return self._notice(403, "Nothing was done", advice)
+        if action is None:
+            response = self._redirect(visit.form.get("next", "/"))
+            if token and visit.path == "/sign-out":
+                token.sign_out(visit, response)
+            return response
+        if not self.site.has_actions:
+            advice = "These pages are read-only. Serve them with --actions, or actions=True."
+            return self._notice(403, "Nothing was done", advice)
+        try:
+            done = action(self.context)
+        except StoreError:
+            raise
+        except TaskqError as error:
+            view = _match(_PAGES, visit.path.rstrip("/").rpartition("/")[0])
+            assert view is not None
+            may_force = isinstance(error, SingletonCollision | OverlapRefused)
+            return self._render(view(self.context), 409, refusal=str(error), may_force=may_force)
+        logger.info("admin: %s: %s", values.printable(visit.path), values.printable(done.notice))
+        response = self._redirect(done.page)
+        notice = access.signed(self.browser.key, "notice", quote(done.notice, safe=""))
+        visit.set_cookie(response, _NOTICE_COOKIE, notice, 60)
+        return response
+
+    def _redirect(self, wanted: str) -> Response:
+        """Only ever to one of these pages."""
+        is_page = wanted.startswith("/") and "//" not in wanted.partition("?")[0]
+        is_page = is_page and _match(_PAGES, wanted.partition("?")[0]) is not None
+        return RedirectResponse(self.visit.url(wanted.rstrip("?") if is_page else "/"), 303)
+
+    def _notice(self, status: int, title: str, text: str) -> Response:
+        return self._render(Page("notice", {"title": title, "text": text}), status)
+
+    def _render(self, page: Page, status: int, **notices: object) -> Response:
+        site = self.site
+        frame = {
+            "url": self.visit.url,
+            "path": self.visit.path,
+            "form_token": self.browser.form_token,
+            "is_admitted": self.is_admitted,
+            "app_name": site.app.main if self.is_admitted else None,
+            "has_actions": site.has_actions,
+            "has_token": site.token is not None,
+            "done": None,
+            "refusal": None,
+        }
+        return HTMLResponse(render(page.template, frame | notices | page.values), status)
