@@ -4,10 +4,10 @@ import json
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, is_dataclass
 from datetime import date, timedelta
-from itertools import chain, islice, zip_longest
+from itertools import accumulate, chain, islice
 from typing import Any, NamedTuple
 
 import click
@@ -17,7 +17,7 @@ from celery_taskq_beat.values import printable
 
 _GAP = "  "
 _ROWS_MEASURED = 200
-_NARROWEST_COLUMN = 12
+_NARROWEST_COLUMN = 8
 
 
 class Row(NamedTuple):
@@ -52,8 +52,10 @@ def print_bullets(heading: str, items: Iterable[object]) -> None:
         click.echo("  - " + "\n    ".join(_wrapped(item, _width() - 4)))
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Row], *, empty: str) -> None:
-    """Streams. The first rows set the widths, and a cell that is too long wraps."""
+def print_table(
+    headings: Sequence[str], rows: Iterable[Row], *, empty: str, fixed: Collection[str] = ()
+) -> None:
+    """Streams. The first rows set the widths, and only columns that are not `fixed` give way."""
     rows = iter(rows)
     first = [Row(headings), *islice(rows, _ROWS_MEASURED)]
     if len(first) == 1:
@@ -64,11 +66,12 @@ def print_table(headings: Sequence[str], rows: Iterable[Row], *, empty: str) -> 
         max(wcswidth(printable(cell)) for cell in column)
         for column in zip(*(row.cells for row in first), strict=True)
     ]
-    spare = room - len(_GAP) * (len(widths) - 1)
-    while sum(widths) > spare and max(widths) > _NARROWEST_COLUMN:
-        widths[widths.index(max(widths))] -= 1
-    widths[-1] += max(0, spare - sum(widths))
-    _write(f"{line}\n" for row in chain(first, rows) for line in _lines(row, widths, room))
+    flexible = [index for index, heading in enumerate(headings) if heading not in fixed]
+    for _ in range(sum(widths) + len(_GAP) * (len(widths) - 1) - room):
+        widest = max(flexible, key=widths.__getitem__)
+        widths[widest] = max(widths[widest] - 1, len(headings[widest]))
+    starts = [0, *accumulate(width + len(_GAP) for width in widths[:-1])]
+    _write(f"{line}\n" for row in chain(first, rows) for line in _lines(row, starts, room))
 
 
 def print_json(value: object) -> None:
@@ -94,11 +97,17 @@ def _write(pieces: Iterator[str]) -> None:
         click.echo(text, nl=False)
 
 
-def _lines(row: Row, widths: Sequence[int], room: int) -> Iterator[str]:
-    columns = [_wrapped(cell, width) for cell, width in zip(row.cells, widths, strict=True)]
-    for parts in zip_longest(*columns, fillvalue=""):
-        cells = zip(parts, widths, strict=True)
-        yield _GAP.join(part + " " * (width - wcswidth(part)) for part, width in cells).rstrip()
+def _lines(row: Row, starts: Sequence[int], room: int) -> Iterator[str]:
+    """A long cell pushes the rest of its row down a line, so that names stay whole."""
+    line, used = "", 0
+    for cell, start in zip(row.cells, starts, strict=True):
+        for number, part in enumerate(_wrapped(cell, max(room - start, _NARROWEST_COLUMN))):
+            if number or (part and line and used + len(_GAP) > start):
+                yield line
+                line, used = "", 0
+            if part:
+                line, used = line + " " * (start - used) + part, start + wcswidth(part)
+    yield line
     for note in filter(None, row.notes):
         yield from (f"{_GAP}{line}" for line in _wrapped(note, room - len(_GAP)))
 

@@ -32,7 +32,6 @@ _SHELL_SPELLINGS = {
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
-name_option = click.option("--name", default="", help="The schedule's name, if it has one.")
 
 
 def current_app(*, with_tasks: bool = False) -> Celery:
@@ -58,7 +57,7 @@ def use_schedule_file(name: str) -> None:
     runtime.install()
 
 
-def in_shell_words(message: str) -> str:
+def _in_shell_words(message: str) -> str:
     for python, shell in _SHELL_SPELLINGS.items():
         message = re.sub(python, shell, message)
     return message
@@ -70,11 +69,12 @@ def plain_errors() -> Iterator[None]:
     try:
         yield
     except TaskqError as error:
-        raise click.ClickException(printable(in_shell_words(str(error)))) from None
+        raise click.ClickException(printable(_in_shell_words(str(error)))) from None
     except click.UsageError as error:
-        if not isinstance(error, click.exceptions.NoArgsIsHelpError):
-            error.message = printable(error.message)
-        raise
+        message = error.format_message()
+        if isinstance(error, click.exceptions.NoArgsIsHelpError) or printable(message) == message:
+            raise
+        raise click.UsageError(printable(message), error.ctx) from None
 
 
 def require_command(ctx: click.Context, group: click.Group, word: str) -> None:

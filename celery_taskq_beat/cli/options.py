@@ -1,0 +1,133 @@
+"""Schedule options on the command line, made from `spec.OPTIONS`."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, TypeVar
+
+import click
+from celery import Celery
+
+from celery_taskq_beat import values
+from celery_taskq_beat.cli.instants import InstantReader
+from celery_taskq_beat.errors import InvalidInput
+from celery_taskq_beat.rules.when import app_timezone, read_timezone
+from celery_taskq_beat.spec import OPTIONS
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+# `name` is part of the address, `enabled` has commands of its own, and `owner` is the operator.
+EDITABLE = tuple(name for name in OPTIONS if name not in ("name", "enabled", "owner"))
+SEND_OPTIONS: dict[str, Callable[[str, object], object]] = {
+    "queue": values.key,
+    "priority": partial(values.count, most=255),
+}
+_FLAGS = {"static_payload": ("--payload", "--kwargs"), "tags": ("--tag",)}
+_REPEATED = ("tags", "exclude")
+_JSON: dict[str, tuple[type, str]] = {
+    "args": (list, """an array, such as '[7, "eu"]'"""),
+    "static_payload": (dict, """an object, such as '{"tenant_id": "acme"}'"""),
+    "options": (dict, """an object, such as '{"expires": 60}'"""),
+}
+_METAVARS = {
+    **dict.fromkeys(_JSON, "JSON"),
+    **dict.fromkeys(("start_at", "end_at"), "INSTANT"),
+    **dict.fromkeys(("jitter", "catch_up_window"), "DURATION"),
+    "timezone": "ZONE",
+    "payload_factory": "PATH",
+    "max_runs": "N",
+    "tags": "TAG",
+}
+
+remote_option = click.option(
+    "--remote", is_flag=True, help="The task is another service's, so this app need not have it."
+)
+zone_option = click.option(
+    "--timezone", metavar="ZONE", help="The zone of instants that are typed with no offset."
+)
+queue_option = click.option("--queue", help="The queue to send to.")
+priority_option = click.option("--priority", metavar="N", help="The message's priority.")
+
+
+def schedule_options(*names: str) -> Callable[[Command], Command]:
+    """The command gets each by its name in Python, as `None` if it is not given."""
+
+    def decorate(command: Command) -> Command:
+        for name in reversed(names):
+            about, read = OPTIONS[name].metadata["about"], OPTIONS[name].metadata["read"]
+            if choices := getattr(read, "keywords", {}).get("choices"):
+                about += f" One of: {', '.join(choices)}."
+            command = click.option(
+                *_flags(name),
+                name,
+                metavar=_METAVARS.get(name, "CHOICE" if choices else "TEXT"),
+                multiple=name in _REPEATED,
+                callback=partial(_read, name),
+                help=about + (" May be repeated." if name in _REPEATED else ""),
+            )(command)
+        return command
+
+    return decorate
+
+
+def expression_argument(metavar: str, *, required: bool = True) -> Callable[[Command], Command]:
+    def only_one(_ctx: click.Context, _parameter: object, words: tuple[str, ...]) -> str | None:
+        if len(words) > 1:
+            raise InvalidInput(
+                f"The expression came as {len(words)} words. Put it in quotes, as in "
+                "'0 9 * * 1', or the shell splits it and takes each * for file names."
+            )
+        return words[0] if words else None
+
+    return click.argument("when", nargs=-1, required=required, metavar=metavar, callback=only_one)
+
+
+def zone_for(app: Celery, given: str | None, default: str | None = None) -> str:
+    return (default or app_timezone(app)) if given is None else read_timezone(given)
+
+
+def actor_for(app: Celery, name: str, *, remote: bool) -> Any:
+    return app.signature(name) if remote else name
+
+
+def read_options(
+    given: Mapping[str, Any],
+    instants: InstantReader,
+    stored_options: Callable[[], Mapping[str, Any]],
+) -> dict[str, Any]:
+    """Those that were given, as the API takes them. `--queue` keeps the other send options."""
+    options = {name: value for name, value in given.items() if value is not None}
+    for name in ("start_at", "end_at"):
+        if name in options:
+            options[name] = instants.read(_flags(name)[0], options[name], is_end=name == "end_at")
+    sent = {n: read(f"--{n}", options.pop(n)) for n, read in SEND_OPTIONS.items() if n in options}
+    if sent:
+        others = options["options"] if "options" in options else stored_options()
+        options["options"] = {**others, **sent}
+    return options
+
+
+def cleared_options(words: Iterable[str]) -> list[str]:
+    """The Python names of options that are named as they are on the command line."""
+    names = {flag[2:].replace("-", "_"): name for name in EDITABLE for flag in _flags(name)}
+    names |= {name: name for name in (*EDITABLE, *SEND_OPTIONS)}
+    return [names[values.choice("--clear", word.lstrip("-"), list(names))] for word in words]
+
+
+def _flags(name: str) -> tuple[str, ...]:
+    return _FLAGS.get(name, (f"--{name.replace('_', '-')}",))
+
+
+def _read(name: str, _ctx: click.Context, _parameter: object, given: Any) -> Any:
+    if given is None or given == ():
+        return None
+    if name not in _JSON:
+        return given
+    kind, example = _JSON[name]
+    try:
+        value = json.loads(given.lstrip("\ufeff"))
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"{_flags(name)[0]} is not JSON ({error}). Give {example}.") from None
+    if not isinstance(value, kind):
+        raise InvalidInput(f"{_flags(name)[0]} is the wrong kind of JSON. Give {example}.")
+    return value

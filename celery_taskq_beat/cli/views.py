@@ -1,0 +1,86 @@
+"""How schedules, slots and fires look, wherever a command prints them."""
+
+from collections.abc import Callable, Iterable
+from datetime import datetime
+from typing import Any
+
+from celery_taskq_beat.api.wording import local_time, relative, schedule_label, span
+from celery_taskq_beat.cli.output import Row, print_table, warn
+from celery_taskq_beat.model import Fire, Kind
+from celery_taskq_beat.rules.when import seconds_first_hint
+from celery_taskq_beat.rules.words import describe
+
+_RECORDED = (
+    *("id", "actor", "name", "state", "enabled", "kind", "expression", "timezone", "dst_strategy"),
+    *("catch_up", "catch_up_window", "overlap", "jitter", "start_at", "end_at", "max_runs"),
+    *("exclude", "identity_key", "payload_factory", "tags", "description", "owner", "disabled_by"),
+    *("disabled_note", "next_slot", "next_fire_at", "last_fired_at", "run_count"),
+    *("consecutive_failures", "last_fire_error", "created_at", "updated_at"),
+)
+_SOURCES = {
+    "schedule": "scheduled",
+    "once": "one-off",
+    "manual": "run by hand",
+    "backfill": "backfill",
+    "call": "called",
+}
+
+
+def schedule_record(handle: Any) -> dict[str, Any]:
+    """A handle's fields for JSON, without its arguments."""
+    record = {name: getattr(handle, name) for name in _RECORDED}
+    return record | {"words": describe(handle.kind, handle.expression)}
+
+
+def expression_of(kind: Kind, expression: str) -> str:
+    return f"{expression}s" if kind in ("interval", "relative") else expression
+
+
+def words_of(kind: Kind, expression: str, zone: str) -> str:
+    if kind == "local":
+        return "worked out by the beat that declares it"
+    return describe(kind, expression) + ("" if kind == "interval" else f" ({zone})")
+
+
+def timing_lines(kind: Kind, expression: str, zone: str) -> list[str]:
+    return [expression_of(kind, expression), words_of(kind, expression, zone)]
+
+
+def slot_lines(slots: Iterable[datetime], zone: str, now: datetime) -> list[str]:
+    return [f"{local_time(slot, zone, weekday=True)}  {relative(slot, now)}" for slot in slots]
+
+
+def warn_of_seconds_first(kind: Kind, expression: str) -> None:
+    if hint := seconds_first_hint(kind, expression):
+        warn(hint)
+
+
+def print_fires(fires: Iterable[Fire], zone_of: Callable[[Fire], str], *, empty: str) -> None:
+    rows = (
+        Row(
+            (local_time(fire.slot, zone_of(fire)), fire.state, _subject(fire)),
+            (f"{fire.id}  {_course(fire)}", fire.error, _resent(fire)),
+        )
+        for fire in fires
+    )
+    print_table(("SLOT", "STATE", "TASK"), rows, empty=empty, fixed=("SLOT", "STATE"))
+
+
+def _subject(fire: Fire) -> str:
+    has_own_key = fire.run_key != fire.task_id
+    return schedule_label(fire.actor, fire.name or (fire.run_key if has_own_key else None))
+
+
+def _course(fire: Fire) -> str:
+    parts = [_SOURCES[fire.source]]
+    if fire.started_at and fire.source in ("schedule", "once"):
+        parts.append(f"{span(fire.started_at - fire.due_at, 1)} late")
+    if fire.started_at and fire.finished_at:
+        parts.append(f"took {span(fire.finished_at - fire.started_at, 1)}")
+    if fire.retries:
+        parts.append(f"retried {fire.retries}x")
+    return ", ".join(parts)
+
+
+def _resent(fire: Fire) -> str | None:
+    return fire.resent_as and f"Resent as {fire.resent_as}."
