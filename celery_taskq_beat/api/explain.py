@@ -65,9 +65,9 @@ def why_stopped(row: ScheduleRow) -> str | None:
 def skip_in_words(skip: Skip, zone: str) -> str:
     slot = local_time(skip.slot, zone)
     if skip.slots == 1 and not skip.partial:
-        return f"The slot of {slot} is skipped: {SKIP_REASONS[skip.reason]}."
-    slots = f"{'At least ' if skip.partial else ''}{counted(skip.slots, 'slot')}"
-    return f"{slots} from {slot} on are skipped: {SKIP_REASONS[skip.reason]}."
+        return f"Skipped the slot of {slot}: {SKIP_REASONS[skip.reason]}."
+    slots = f"{'at least ' if skip.partial else ''}{counted(skip.slots, 'slot')}"
+    return f"Skipped {slots} from {slot} on: {SKIP_REASONS[skip.reason]}."
 
 
 def _obstacle(runtime: Runtime, link: Link, row: ScheduleRow, now: datetime) -> str | None:

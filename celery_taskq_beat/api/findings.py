@@ -17,17 +17,15 @@ CHECK_BEAT = "Read beat's log: the broker may be down, or beat may be behind."
 def problems(status: "Status") -> Iterator[str]:
     if not status.beats:
         yield f"No beat is alive, so nothing fires. {START_BEAT}"
-    late = [
-        f"{counted(overdue.count, noun)} {how}, by up to {span(overdue.late_by)}{_naming(overdue)}."
-        for overdue, noun, how in (
-            (status.overdue_schedules, "schedule", "overdue"),
-            (status.overdue_one_offs, "one-off", "overdue"),
-            (status.unsent_fires, "fire", "not yet in the broker"),
-        )
-        if overdue.late_by
-    ]
-    if late:
-        yield " ".join([*late, CHECK_BEAT if status.beats else "A beat will catch up."])
+    mend = CHECK_BEAT if status.beats else "Start a beat."
+    for overdue, noun, how in (
+        (status.overdue_schedules, "schedule", "overdue by"),
+        (status.overdue_one_offs, "one-off", "overdue by"),
+        (status.unsent_fires, "fire", "unsent for"),
+    ):
+        if overdue.late_by:
+            how_long = f"{'up to ' if overdue.count.value > 1 else ''}{span(overdue.late_by)}"
+            yield f"{counted(overdue.count, noun)} {how} {how_long}{_naming(overdue)}. {mend}"
 
 
 def warnings(status: "Status", runtime: Runtime) -> Iterator[str]:
@@ -92,7 +90,7 @@ def _about_fires(status: "Status") -> Iterator[str]:
                 f"See `celery taskq history --state {state}`, then `resend`."
             )
     for actor in (actor for actor, cap in status.caps.items() if cap == 0):
-        yield f"A cap of 0 stops every fire of {actor}. `celery taskq limit --clear` lifts it."
+        yield f"A cap of 0 stops every fire of {actor}. Lift it with `limit ACTOR --clear`."
 
 
 def _naming(found: "Overdue | Troubled") -> str:

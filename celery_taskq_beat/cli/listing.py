@@ -8,7 +8,7 @@ import click
 from celery_taskq_beat.api.explain import why_stopped
 from celery_taskq_beat.api.handle import ScheduleHandle
 from celery_taskq_beat.api.schedules import list_schedules
-from celery_taskq_beat.api.wording import counted, local_time, relative
+from celery_taskq_beat.api.wording import counted, local_time, relative, schedule_label
 from celery_taskq_beat.cli import views
 from celery_taskq_beat.cli.lookup import store_time, unless_mistyped
 from celery_taskq_beat.cli.output import Row, print_json, print_table
@@ -30,7 +30,7 @@ def list_(actor: str | None, tag: str | None, state: Any, as_json: bool) -> None
         return
     now = store_time(app)
     print_table(
-        ("TASK", "NAME", "WHEN", "NEXT"),
+        ("TASK [NAME]", "NEXT"),
         (_row(handle, now) for handle in handles),
         empty="No schedule matches." if actor or tag or state else "There are no schedules.",
         fixed=("NEXT",),
@@ -41,7 +41,7 @@ def _row(handle: ScheduleHandle, now: datetime) -> Row:
     when, words = views.timing_lines(handle.kind, handle.expression, handle.timezone)
     next_ = local_time(handle.next_slot, handle.timezone) if handle.next_slot else handle.state
     trouble = why_stopped(handle.row) or _trouble(handle, now)
-    return Row((handle.actor, handle.name, when, next_), (words, trouble))
+    return Row((schedule_label(handle.actor, handle.name), next_), (f"{when}  =  {words}", trouble))
 
 
 def _trouble(handle: ScheduleHandle, now: datetime) -> str | None:

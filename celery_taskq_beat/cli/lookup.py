@@ -38,7 +38,8 @@ def find_schedule(
         if name is None and len(found) == 1 and not exactly:
             return found[0]
         if name is None and found:
-            raise NotFound(f"{error} Choose with --name.") from None
+            names = str(error).rpartition("does not exist. ")[2]
+            raise NotFound(f"Say which schedule of {quoted(actor)}, with --name. {names}") from None
         entry = app.conf.beat_schedule.get(actor)
         if not found and isinstance(entry, dict) and entry.get("task", actor) != actor:
             raise NotFound(

@@ -1,9 +1,9 @@
 """Prints sentences, fields, tables and JSON. Text from users never reaches a terminal raw."""
 
 import json
+import re
 import shutil
 import sys
-import textwrap
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, is_dataclass
 from datetime import date, timedelta
@@ -11,11 +11,13 @@ from itertools import accumulate, chain, islice
 from typing import Any, NamedTuple
 
 import click
-from wcwidth import wcswidth
+from wcwidth import wcswidth, wrap
 
 from celery_taskq_beat.values import printable
 
 _GAP = "  "
+_NO_BREAK = "\N{NO-BREAK SPACE}"
+_COMMAND = re.compile("`[^`]+`")
 _ROWS_MEASURED = 200
 _NARROWEST_COLUMN = 8
 
@@ -114,11 +116,11 @@ def _lines(row: Row, starts: Sequence[int], room: int) -> Iterator[str]:
 
 def _wrapped(value: object, width: int) -> list[str]:
     text = printable(value)
-    cells = wcswidth(text)
-    if cells <= width:
+    if wcswidth(text) <= width:
         return [text]
-    # textwrap counts characters, and some take two cells.
-    return textwrap.wrap(text, width // 2 if cells > len(text) else width, break_on_hyphens=False)
+    # A command in backticks stays on one line, to be copied.
+    text = _COMMAND.sub(lambda command: command[0].replace(" ", _NO_BREAK), text)
+    return [line.replace(_NO_BREAK, " ") for line in wrap(text, width, break_on_hyphens=False)]
 
 
 def _width() -> int:

@@ -25,9 +25,6 @@ _SHELL_SPELLINGS = {
     r"or force the run\.$": "or add --force.",
     r"Give seconds, a timedelta, or text such as": "Give seconds, or text such as",
     r"seconds, a timedelta, Celery's crontab or schedule, or an RRULE": "or an RRULE",
-    r"(?<=\.sqlite3\. )(?=Set taskq_url to the database that beat uses)": (
-        "If beat runs with -s FILE, use `celery taskq -s FILE`. "
-    ),
 }
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -57,7 +54,12 @@ def use_schedule_file(name: str) -> None:
     runtime.install()
 
 
-def _in_shell_words(message: str) -> str:
+def in_shell_words(message: str) -> str:
+    if message.startswith("There is no store"):
+        from celery_taskq_beat.runtime import Runtime
+
+        if not Runtime.of(current_app()).is_shared:
+            return f"{message} If beat runs with -s FILE, use `celery taskq -s FILE ...`."
     for python, shell in _SHELL_SPELLINGS.items():
         message = re.sub(python, shell, message)
     return message
@@ -69,7 +71,7 @@ def plain_errors() -> Iterator[None]:
     try:
         yield
     except TaskqError as error:
-        raise click.ClickException(printable(_in_shell_words(str(error)))) from None
+        raise click.ClickException(printable(in_shell_words(str(error)))) from None
     except click.UsageError as error:
         message = error.format_message()
         if isinstance(error, click.exceptions.NoArgsIsHelpError) or printable(message) == message:

@@ -47,7 +47,9 @@ def timing_lines(kind: Kind, expression: str, zone: str) -> list[str]:
 
 
 def slot_lines(slots: Iterable[datetime], zone: str, now: datetime) -> list[str]:
-    return [f"{local_time(slot, zone, weekday=True)}  {relative(slot, now)}" for slot in slots]
+    lines = [(local_time(slot, zone, weekday=True), relative(slot, now)) for slot in slots]
+    width = max((len(time) for time, _ in lines), default=0)
+    return [f"{time:{width}}  {how_soon}" for time, how_soon in lines]
 
 
 def warn_of_seconds_first(kind: Kind, expression: str) -> None:
@@ -63,7 +65,7 @@ def print_fires(fires: Iterable[Fire], zone_of: Callable[[Fire], str], *, empty:
         )
         for fire in fires
     )
-    print_table(("SLOT", "STATE", "TASK"), rows, empty=empty, fixed=("SLOT", "STATE"))
+    print_table(("SLOT", "STATE", "TASK [NAME]"), rows, empty=empty, fixed=("SLOT", "STATE"))
 
 
 def _subject(fire: Fire) -> str:
