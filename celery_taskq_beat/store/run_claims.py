@@ -53,6 +53,8 @@ def begin(
 ) -> None:
     running = {"state": "running", "finished_at": None, "error": None, "late": False}
     running |= {"attempt": attempt.token, "worker": worker}
+    if case.fire.state == "unsent":
+        _change(link, attempt, fires, sent_at=started_at or case.now)
     first_start = (case.own and case.own.started_at) or started_at
     _write_own(link, attempt, case, **running, seen_at=case.now, started_at=first_start)
     if _steers_canvas(attempt, case):
@@ -192,6 +194,7 @@ def _take(link: Link, within: timedelta) -> Executable:
             state="running",
             seen_at=link.clock(),
             started_at=func.coalesce(run.started_at, link.clock()),
+            sent_at=func.coalesce(run.sent_at, link.clock()),  # It may have outrun the settle.
             winning_copy=copy,
             retries=retries,
             attempt=bindparam("token"),

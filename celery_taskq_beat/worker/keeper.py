@@ -15,12 +15,14 @@ from celery_taskq_beat.model import RUN_RENEWAL
 from celery_taskq_beat.rules.attempts import Attempt, Outcome
 from celery_taskq_beat.rules.runs import UNRECORDED
 from celery_taskq_beat.values import printable
+from celery_taskq_beat.worker.access import StoreBusy
 from celery_taskq_beat.worker.execution import Report
 from celery_taskq_beat.worker.guard import Guard
 
 logger = logging.getLogger(__name__)
 
-_PAUSE_SECONDS = 0.25
+_PAUSE_SECONDS = 0.1
+_RETRY_SECONDS = 0.5
 _EXIT_SECONDS = 5
 _MOST_KEPT = 100_000
 _MOST_KEPT_WITHOUT_URL = 1000  # The default file is often on another host, for good.
@@ -37,6 +39,7 @@ class Keeper:
         self._recording: Attempt | None = None
         self._renew_at = 0.0
         self._has_failed = False
+        self._has_met_strangers = False
         self._busy = threading.RLock()
 
     def hold(self, attempt: Attempt) -> None:
@@ -99,34 +102,46 @@ class Keeper:
             raise
         finally:
             self._recording = None
-        # A fire can reach a worker before the transaction that writes it commits.
+        if verdict == UNRECORDED:
+            self._keep_unknown(attempt, outcome)
+
+    def _keep_unknown(self, attempt: Attempt, outcome: Outcome) -> None:
+        """A fire can reach a worker before the transaction that writes it commits."""
         assert outcome.finished_at is not None
-        if verdict == UNRECORDED and self.guard.now() - outcome.finished_at < 3 * RUN_RENEWAL:
-            self._unknown.append(report)
-        if self._has_failed and not self._reports:
-            self._has_failed = False
-            logger.info("The store is back, and the runs since have been recorded.")
+        if self.guard.now() - outcome.finished_at < 3 * RUN_RENEWAL:
+            self._unknown.append((attempt, outcome))
+        elif not self._has_met_strangers:
+            self._has_met_strangers = True
+            logger.warning(
+                "Fire %s is not in the store at %s, so it ran unguarded. "
+                "Give this worker the taskq_url that beat has.",
+                attempt.fire_id,
+                self.guard.access.database,
+            )
 
     def _run(self) -> None:
         sleep = _unpatched(time, "sleep")
         while True:
+            is_well = False
             try:
                 with self._busy:
                     self.step()
-                sleep(0 if self._reports else _PAUSE_SECONDS)
+                is_well = True
+            except StoreBusy:
+                pass
             except StoreUnavailable as error:
                 if not self._has_failed:
-                    logger.warning(
-                        "Fires run unguarded until the store is back. %s", printable(error)
-                    )
+                    logger.warning("Fires run unguarded for now. %s", printable(error))
                 self._has_failed = True
-                sleep(2 * _PAUSE_SECONDS)
             except Exception:
                 logger.exception("A run could not be recorded.")
-                sleep(2 * _PAUSE_SECONDS)
+            if is_well and self._has_failed and not self._reports:
+                self._has_failed = False
+                logger.info("The store is back, and the runs since have been recorded.")
+            sleep(_RETRY_SECONDS if not is_well else 0 if self._reports else _PAUSE_SECONDS)
 
     def _drain(self) -> None:
-        deadline = time.monotonic() + (2 * _PAUSE_SECONDS if self._has_failed else _EXIT_SECONDS)
+        deadline = time.monotonic() + (_RETRY_SECONDS if self._has_failed else _EXIT_SECONDS)
         while (self._reports or self._recording) and time.monotonic() < deadline:
             time.sleep(0.02)
 

@@ -10,7 +10,7 @@ from celery import chord
 from celery_taskq_beat.model import RUN_LEASE
 from celery_taskq_beat.store import runs
 from celery_taskq_beat.store.database import Database, parse_url
-from tests.support.databases import migrate
+from tests.support.databases import execute, migrate
 from tests.support.waiting import wait_until
 from tests.support.worker_site import Site
 
@@ -106,6 +106,11 @@ def test_a_killed_workers_runs_are_lost_and_a_late_ack_runs_again(make_site, mig
 def test_a_task_that_never_yields_keeps_its_lease(make_site, migrated_url):
     source = """
 import ctypes
+from datetime import timedelta
+
+from celery_taskq_beat.worker import keeper
+
+keeper.RUN_RENEWAL = timedelta(seconds=0.5)
 
 @app.task(name="hold_the_gil")
 def hold_the_gil(_):
@@ -170,7 +175,7 @@ def test_the_default_store_follows_the_schedule_file_and_is_never_created(
     elsewhere = tmp_path / "elsewhere.sqlite3"
     migrate(f"sqlite:///{elsewhere}")
     site = make_site(f"sqlite:///{elsewhere}", taskq_url=None, worker_max_tasks_per_child=1)
-    site.project.worker("-s", "custom", pool="prefork", concurrency=1)
+    site.project.worker("-s", "custom", pool="prefork")
     early = site.fire("add")
     site.wait_for_result(early, "SUCCESS")
     assert not list(project.folder.glob("*.sqlite3"))
@@ -215,3 +220,16 @@ def test_a_wrong_setup_stops_the_worker_with_its_reason(project, source, message
     assert worker.wait() == 1
     assert message in worker.log
     assert "Traceback" not in worker.log and "secret" not in worker.log
+
+
+@on_redis
+def test_a_project_that_never_imports_the_package_is_recorded_under_an_embedded_beat(
+    project, broker
+):
+    schedule = {"often": {"task": "note", "schedule": 0.3}}
+    project.write(**broker.settings, beat_schedule=schedule)
+    project.worker("-B", "--scheduler", "taskq", "-s", "custom", pool="prefork", concurrency=1)
+    task_id = project.wait_for_runs(1)[0].id
+    url = f"sqlite:///{project.folder}/custom.sqlite3"
+    ended = "SELECT task_id FROM taskq_fires WHERE state = 'succeeded'"
+    wait_until(lambda: (task_id,) in execute(url, ended), "the run to be recorded")

@@ -123,7 +123,7 @@ def test_a_run_is_two_statements(world, settled):
     world.guard.finish(attempt, SUCCEEDED)
     row = world.row(fire)
     assert len(seen) == 2
-    assert (row.state, row.worker, row.error) == ("succeeded", "w1", None)
+    assert (row.state, row.worker, row.error, row.sent_at) == ("succeeded", "w1", None, SLOT)
     assert (row.started_at, row.finished_at) == (SLOT, SLOT + timedelta(seconds=3))
 
 

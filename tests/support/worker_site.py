@@ -13,6 +13,12 @@ from tests.support.fires import Outbox
 from tests.support.project import Project
 from tests.support.waiting import wait_until
 
+# A shorter wait than the product's, which a test would only sit out.
+HURRY = """
+from celery_taskq_beat.worker import delivery
+
+delivery.WAIT_SECONDS = 0.3
+"""
 TASKS = Path(__file__).with_name("worker_tasks.py").read_text()
 
 
@@ -26,7 +32,7 @@ class Site(Outbox):
                 "result_expires": 600,
             }
         settings = broker.settings | results | {"taskq_url": store_url} | settings
-        self.project = project.write(TASKS + source, **settings)
+        self.project = project.write(TASKS + HURRY + source, **settings)
         self.broker = broker
         app = Celery("proj", set_as_current=False, fixups=[])
         app.conf.update(settings)
