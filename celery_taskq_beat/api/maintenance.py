@@ -57,7 +57,7 @@ def sync(*, dry_run: bool = False, adopt: bool = False, app: Celery | None = Non
             )
         else:
             changes = apply.apply(link, runtime.app, declarations, revert_auto_disables=False)
-    return Synced(changes, declarations.problems, declarations.warnings, others)
+    return Synced(changes, declarations.problems + changes.problems, declarations.warnings, others)
 
 
 def get_limit(actor: Any, *, app: Celery | None = None, connection: Any = None) -> Limit:

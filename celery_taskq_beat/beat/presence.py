@@ -119,6 +119,8 @@ class Presence:
         counts = [len(rows) for rows in (changes.created, changes.updated, changes.retired)]
         if any(counts):
             logger.info("Declarations applied: %d created, %d updated, %d retired", *counts)
+        for problem in changes.problems:
+            logger.error("%s", problem)
         for actor, name in changes.shadowed:
             logger.warning(
                 "An operator owns the schedule %r of %r, so its declaration is ignored. "

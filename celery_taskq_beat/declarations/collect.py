@@ -95,8 +95,8 @@ def with_lazy_values(call: Call, evaluate: Callable[[Any], Any] = lambda lazy: l
     def value_of(given: Any) -> Any:
         return evaluate(given) if isinstance(given, BeatLazyFunc) else given
 
-    kwargs = {name: value_of(value) for name, value in call.kwargs.items()}
-    return call._replace(args=[value_of(value) for value in call.args], kwargs=kwargs)
+    args = [value_of(value) for value in call.args]
+    return call._replace(args=args, kwargs={name: value_of(v) for name, v in call.kwargs.items()})
 
 
 def _placeholder(lazy: Any) -> str:

@@ -31,8 +31,10 @@ def edited(row: ScheduleRow, definition: Definition, now: datetime, **standing: 
     if not (row.due_at and row.next_slot and _may_fire(new)) or _rule(new) != _rule(row):
         return _restarted(new, now)
     if timing_of(new) != timing_of(row) and new.kind != "local":
-        # Only the bounds moved: a slot that was owed, and is still inside them, stays owed.
-        new = resumed(new, after=min(now, row.next_slot - timedelta.resolution))
+        # Only the bounds moved: what was owed stays owed, and what was skipped stays skipped.
+        before_owed = row.next_slot - timedelta.resolution
+        has_skipped = (next_slot(timing_of(row), now) or row.next_slot) < row.next_slot
+        new = resumed(new, after=before_owed if has_skipped else min(now, before_owed))
         if new.next_slot != row.next_slot:
             return new
     # An edit may be the mend for a failing slot, so it does not sit out its retry delay.

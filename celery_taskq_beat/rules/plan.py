@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 from typing import get_args
 
 from celery_taskq_beat import values
+from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.model import CatchUp, Overlap, Timing
 from celery_taskq_beat.rows import ScheduleRow
 from celery_taskq_beat.rules.catch_up import Owed, due_time, owed
@@ -30,7 +31,10 @@ def due_at_of(row: ScheduleRow, slot: datetime) -> datetime:
     """The slot plus its jitter."""
     if not row.jitter or row.backfill_of:
         return slot
-    return due_time(timing_of(row), _jitter_key(row), slot, row.jitter)
+    try:
+        return due_time(timing_of(row), _jitter_key(row), slot, row.jitter)
+    except InvalidInput:  # No slot follows this one. Planning it reports that, for this row alone.
+        return slot
 
 
 def _jitter_key(row: ScheduleRow) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple, Protocol
 
+from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.model import Owner
 from celery_taskq_beat.rows import Definition, Identity, ScheduleRow
 from celery_taskq_beat.rules import edits
@@ -33,6 +34,7 @@ class Changes:
     retired: list[ScheduleRow] = field(default_factory=list)
     reverted: list[ScheduleRow] = field(default_factory=list)  # enabled after an auto-disable
     shadowed: list[ScheduleRow] = field(default_factory=list)  # an operator's row has the identity
+    problems: list[str] = field(default_factory=list)
 
 
 def ruling_fingerprint(live: Iterable[Beat]) -> str | None:
@@ -53,26 +55,34 @@ def changes(
         if identity not in declared and row.owner == "code" and not row.retired:
             found.retired.append(edits.retired(row, now))
     for identity, declaration in declared.items():
-        owner = declaration.owner
-        digest = declaration.digest if owner == "code" else None
-        standing: dict[str, Any] = {"owner": owner, "declaration": digest}
         old = stored.get(identity)
-        if old is None:
-            standing["disabled_by"] = None if declaration.enabled else owner
-            new = edits.created(declaration.definition, now, declaration.last_run_at, **standing)
-            found.created.append(new)
-        elif old.owner == "operator":
-            found.shadowed += [old] if owner == "code" else []
-        else:
-            new = old
-            if old.retired or old.declaration != digest:
-                new = edits.edited(old, declaration.definition, now, retired=False, **standing)
-                new = _switched(new, declaration.enabled, now)
-            if revert_auto_disables and new.disabled_by == "auto" and declaration.enabled:
-                found.reverted.append(edits.enabled(new, now))
-            elif new != old:
-                found.updated.append(new)
+        try:
+            _reconcile(declaration, old, now, revert_auto_disables, found)
+        except InvalidInput as error:  # It turns out to have no slot, as when all are excluded.
+            found.problems.append(f"The schedule {identity[1]!r} will not run. {error}")
+            found.retired += [edits.retired(old, now)] if old and not old.retired else []
     return found
+
+
+def _reconcile(
+    declaration: Declaration, old: ScheduleRow | None, now: datetime, revert: bool, found: Changes
+) -> None:
+    definition, digest, enabled, owner, last_run_at = declaration
+    standing: dict[str, Any] = {"owner": owner, "declaration": digest if owner == "code" else None}
+    if old is None:
+        standing["disabled_by"] = None if enabled else owner
+        found.created.append(edits.created(definition, now, last_run_at, **standing))
+    elif old.owner == "operator":
+        found.shadowed += [old] if owner == "code" else []
+    else:
+        new = old
+        if old.retired or old.declaration != standing["declaration"]:
+            new = edits.edited(old, definition, now, retired=False, **standing)
+            new = _switched(new, enabled, now)
+        if revert and new.disabled_by == "auto" and enabled:
+            found.reverted.append(edits.enabled(new, now))
+        elif new != old:
+            found.updated.append(new)
 
 
 def _switched(row: ScheduleRow, enabled: bool, now: datetime) -> ScheduleRow:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import Executable, Insert, bindparam, null, select
+from sqlalchemy import Executable, Insert, Integer, bindparam, literal_column, null, select
 
 from celery_taskq_beat.rows import OnceRow
 from celery_taskq_beat.store.bulk import CHUNK, insert_rows, update_rows
@@ -13,6 +13,7 @@ from celery_taskq_beat.store.queries import delete_among, has_tag, page_after, r
 from celery_taskq_beat.store.tables import once
 
 _WRITTEN = OnceRow._fields[:-1]
+_ONE = literal_column("1", Integer)  # PyMySQL takes no parameter after the rows of a bulk insert.
 
 
 def put(link: Link, rows: Sequence[OnceRow]) -> set[str]:
@@ -32,7 +33,7 @@ def put(link: Link, rows: Sequence[OnceRow]) -> set[str]:
 
 def _upsert(link: Link) -> Insert:
     def replacement(new: Any) -> dict[str, Any]:
-        return {name: new[name] for name in _WRITTEN[1:]} | {"version": once.c.version + 1}
+        return {name: new[name] for name in _WRITTEN[1:]} | {"version": once.c.version + _ONE}
 
     return link.dialect.upsert(once, ["run_key"], replacement)
 

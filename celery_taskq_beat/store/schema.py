@@ -3,7 +3,7 @@
 import sqlite3
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TextIO
 
@@ -79,10 +79,16 @@ def migrate(database: Database) -> SchemaState:
 
 
 def write_sql(database: Database, output: TextIO, since: str | None = None) -> None:
-    """Writes the statements that `migrate` would run, without connecting."""
+    """Writes the statements that `migrate` would run, and changes nothing."""
     from alembic import command
 
-    config = _alembic_config(url=database.url, schema=database.schema)
+    url = database.url
+    if url.get_backend_name() == "mysql":  # Such a URL may be MariaDB's, whose collation differs.
+        with suppress(StoreUnavailable), database.raw_connection() as connection:
+            url = (
+                url.set(drivername="mariadb") if vars(connection.dialect).get("is_mariadb") else url
+            )
+    config = alembic_config(url=url, schema=database.schema)
     config.output_buffer = output
     command.upgrade(config, f"{since}:{HEAD}" if since else HEAD, sql=True)
 
@@ -104,7 +110,7 @@ def _upgrade(database: Database) -> None:
                     connection, database.schema
                 ):
                     connection.execute(CreateSchema(database.schema))
-                config = _alembic_config(connection=connection, schema=database.schema)
+                config = alembic_config(connection=connection, schema=database.schema)
                 command.upgrade(config, HEAD)
             connection.commit()
         finally:
@@ -134,7 +140,7 @@ def _create_file(file: Path) -> None:
     raise StoreUnavailable(f"The store at {file} is locked by another process.")
 
 
-def _alembic_config(**attributes: object) -> "Config":
+def alembic_config(**attributes: object) -> "Config":
     from alembic.config import Config
 
     config = Config(attributes=attributes)

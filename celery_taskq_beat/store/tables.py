@@ -26,6 +26,11 @@ from celery_taskq_beat.store.columns import (
 )
 from celery_taskq_beat.store.run_tables import run_columns
 
+__all__ = [
+    "actors", "backfills", "beats", "fingerprints", "fires", "keys", "metadata", "once",
+    "schedules", "skips", "store",
+]  # fmt: skip
+
 
 def _sparse_index(name: str, column: str, *more: str) -> Index:
     """An index that leaves out rows without the column, where the database can."""
@@ -95,6 +100,7 @@ schedules = Table(
         "taskq_schedules_failing",
         "consecutive_failures",
         postgresql_where=text("consecutive_failures > 0"),
+        sqlite_where=text("consecutive_failures > 0"),
     ),
     sqlite_autoincrement=True,
 )
