@@ -1,0 +1,45 @@
+"""Cost follows what is due: no statement of a tick reads through a table."""
+
+from sqlalchemy import text
+
+from celery_taskq_beat import CronScheduleSpec, OneOff, create_schedules, schedule_many
+from celery_taskq_beat.runtime import Runtime
+from celery_taskq_beat.testing import ManualBeat
+from tests.support.manual import START, statements
+
+LARGE = ("taskq_schedules", "taskq_once", "taskq_fires")
+STORED = 3000
+
+
+def full_scans(connection, statement, parameters):
+    kind = connection.dialect.name
+    explain = "EXPLAIN QUERY PLAN" if kind == "sqlite" else "EXPLAIN"
+    explain += " FORMAT=TRADITIONAL" if kind == "mysql" else ""
+    parameters = parameters[0] if isinstance(parameters, list) else parameters
+    plan = connection.exec_driver_sql(f"{explain} {statement}", parameters).all()
+    if kind == "mysql":
+        return [row.table for row in plan if row.table in LARGE and row.type in ("ALL", "index")]
+    scan = "SCAN" if kind == "sqlite" else "Seq Scan on"
+    return [table for table in LARGE for row in plan if f"{scan} {table}" in row[-1]]
+
+
+def test_a_tick_reads_no_large_table_through(app, migrated_url, store_kind):
+    task = app.signature("remote")
+    with ManualBeat(app, url=migrated_url, start=START) as beat:
+        create_schedules(CronScheduleSpec(task, "@yearly", name=str(n)) for n in range(STORED))
+        schedule_many(OneOff(task, run_in=9999 * (n % 2)) for n in range(2 * STORED))
+        beat.advance()
+        create_schedules(
+            CronScheduleSpec(task, 20, name=o, overlap=o) for o in ("skip", "cancel_other")
+        )
+        schedule_many([OneOff(task, run_in=20, idempotency_key="k")])
+        database = Runtime.of(app).database
+        with database.connect() as link:
+            for table in LARGE if store_kind != "sqlite" else ():  # as servers do by themselves
+                link.execute(text(f"ANALYZE {'TABLE' * (store_kind == 'mysql')} {table}"))
+        with statements(app) as seen:
+            assert len(beat.advance(61)) == 5
+        reads = [each for each in seen if each[0].startswith(("SELECT", "UPDATE", "DELETE"))]
+        assert len(reads) > 20
+        with database.raw_connection() as connection:
+            assert [each[0] for each in reads if full_scans(connection, *each)] == []

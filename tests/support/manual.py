@@ -1,0 +1,88 @@
+"""Small tools for tests that step a manual beat."""
+
+import threading
+from collections import Counter
+from contextlib import contextmanager
+from datetime import UTC, datetime
+
+from sqlalchemy import event
+
+from celery_taskq_beat.runtime import Runtime
+
+START = datetime(2027, 3, 1, tzinfo=UTC)
+
+
+def at(time, day=1):
+    """An instant in the first days of the tests' month, from `"HH:MM"` or `"HH:MM:SS"`."""
+    return datetime.fromisoformat(f"2027-03-{day:02}T{time}+00:00")
+
+
+def slots(fired):
+    return [f"{task.slot:%H:%M}" for task in fired]
+
+
+def names(fired):
+    return [task.name for task in fired]
+
+
+def events(caplog, name):
+    return [record for record in caplog.records if getattr(record, "event", None) == name]
+
+
+def run_sql(app, statement):
+    with Runtime.of(app).database.connect() as link:
+        result = link.execute(statement)
+        return result.all() if result.returns_rows else None
+
+
+@contextmanager
+def statements(app, before=None):
+    """Collects each statement and its parameters. `before(statement)` runs ahead of each."""
+    seen = []
+
+    def note(_connection, _cursor, statement, parameters, _context, _many):
+        seen.append((statement, parameters))
+        if before:
+            before(statement)
+
+    engine = Runtime.of(app).database.engine
+    event.listen(engine, "before_cursor_execute", note)
+    try:
+        yield seen
+    finally:
+        event.remove(engine, "before_cursor_execute", note)
+
+
+@contextmanager
+def before_the_claim(app, action):
+    """Runs `action` once: after the next tick has planned, and before its claim begins."""
+    pending = [action]
+    begin = Runtime.of(app).database.dialect.begin
+    with statements(app, lambda statement: statement == begin and pending and pending.pop()()):
+        yield
+    assert not pending
+
+
+class Factories:
+    """`path = factories.add(function)` makes any function importable, and counts its calls."""
+
+    def __init__(self):
+        self.calls = Counter()
+        self.released = threading.Event()
+
+    def add(self, function, name=None):
+        name = name or function.__name__
+
+        def counted(slot):
+            self.calls[name] += 1
+            return function(slot)
+
+        setattr(self, name, counted)
+        return f"{__name__}:factories.{name}"
+
+    def hang(self, _slot):
+        self.released.wait(60)
+        return {}
+
+
+factories = Factories()
