@@ -35,7 +35,8 @@ def measure(options):
     yield from _footprints({each: declared_burst(each, options, first) for each in chosen})
     if "idle" in options.only:
         with stage(options) as on:
-            requests, _ = on.idle_beat(entries(options.due, "86400"))
+            on.write(entries(options.due, "86400"))
+            requests = on.idle_beat().requests
         yield Figure("database requests in an idle tick", requests, "", at_most=1)
 
 

@@ -4,13 +4,14 @@ import statistics
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from sqlalchemy import make_url
 
 from benchmarks.harness import peers
 from benchmarks.harness.report import progress
 from benchmarks.harness.slots import daily_crontab, slot_after
-from benchmarks.harness.stage import OURS, Stage, peak_megabytes, stage, with_enough_lead
+from benchmarks.harness.stage import OURS, Stage, medians, peak_megabytes, stage, with_enough_lead
 from tests.support import services
 from tests.support.brokers import ScratchBroker
 from tests.support.project import BEAT_READY
@@ -23,23 +24,24 @@ def say_ready(**_):
 """
 
 
-def entries(count, crontab, **schedule_options):
+def entries(count, schedule):
     return f"""
 app.conf.beat_schedule = {{
-    f"entry-{{n}}": {{"task": "note", "schedule": {crontab}, "args": [n], **{schedule_options!r}}}
+    f"entry-{{n}}": {{"task": "note", "schedule": {schedule}, "args": [n]}}
     for n in range({count})
 }}
 """
 
 
 def set_up_redbeat(stage):
-    """With no lock, and asleep until the next entry is due, which is RedBeat at its fastest."""
+    """RedBeat at its fastest: no lock, and short sleeps, so it starts loading before the slot."""
     keys = stage.closing(ScratchBroker(services.require("redis")))
     stage.project.settings |= {
         "redbeat_redis_url": keys.url,
         "redbeat_redis_options": {},
         "redbeat_key_prefix": f"{keys.prefix}:",
         "redbeat_lock_key": None,
+        "beat_max_loop_interval": 0.25,
     }
     return _PEER_READY
 
@@ -89,8 +91,7 @@ DJANGO = Contender(
 )
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     seconds: float
     sent: int
     cold_start: float
@@ -111,7 +112,7 @@ def declared_burst(contender, options, broker_kind="redis"):
             with_enough_lead(lambda lead: _run(contender, options, broker_kind, lead), lead)
             for _ in range(repeats)
         ]
-        _outcomes[key] = Outcome(*map(statistics.median, zip(*runs, strict=True)))
+        _outcomes[key] = medians(runs)
     return _outcomes[key]
 
 
@@ -128,7 +129,27 @@ def _run(contender, options, broker_kind, lead):
         if contender in (TASKQ, REDBEAT):
             beat.terminate()
             _, warm_start = on.start_beat(contender.scheduler)
-        return burst.seconds, burst.sent, cold_start, warm_start, megabytes
+        return Outcome(*burst, cold_start, warm_start, megabytes)
+
+
+_REDBEAT_SAVES = """
+import time
+from redbeat import RedBeatSchedulerEntry as Entry
+
+started = time.perf_counter()
+for n in range({count}):
+    Entry(f"entry-{{n}}", "note", crontab(hour=n % 24, minute=n % 60), args=[n], app=app).save()
+print({count} / (time.perf_counter() - started))
+"""
+
+
+def redbeat_saves_per_second(options):
+    """It saves one entry at a time, so a few thousand give its rate."""
+    progress("RedBeat saving entries")
+    with stage(options, python=peers.python()) as on:
+        on.write(set_up_redbeat(on))
+        script = _REDBEAT_SAVES.format(count=min(options.due, 5000))
+        return float(on.project.python(script).stdout)
 
 
 BARE_LOOPS = {

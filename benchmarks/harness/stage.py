@@ -6,17 +6,17 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from textwrap import dedent
+from typing import NamedTuple
 
 from celery import Celery
 
-from benchmarks.harness.slots import sleep_until
+from benchmarks.harness.slots import sleep_until, slot_after
 from tests.support import services
 from tests.support.brokers import ScratchBroker
-from tests.support.databases import scratch_database
+from tests.support.databases import migrate, scratch_database
 from tests.support.project import BEAT_READY, Project
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_until
@@ -45,10 +45,20 @@ class TooLate(Exception):
     """Getting ready took until the slot, so the run would measure the wrong thing."""
 
 
-@dataclass(frozen=True)
-class Burst:
+class Burst(NamedTuple):
     seconds: float  # from the slot until the last message was in the broker
     sent: int  # fewer than were due if patience ran out, and then `seconds` is projected
+
+
+class Sent(NamedTuple):
+    seconds: float
+    megabytes: float  # of the largest beat, at its peak
+
+
+class Idle(NamedTuple):
+    requests: float
+    database_seconds: float
+    megabytes: float
 
 
 class Stage:
@@ -61,19 +71,27 @@ class Stage:
         self.queued = stack.enter_context(self.broker.gauge())
         self.project = self.closing(Project(folder, python=python))
         self.project.settings |= self.broker.settings | {"taskq_url": self.url}
+        self.write()
 
     def closing(self, resource):
         return self._stack.enter_context(closing(resource))
 
     def write(self, source="", **settings):
+        self._source = source
         logging = _LOGGING.format(ready=BEAT_READY, level=self._loglevel)
         self.project.write(logging + dedent(source), **settings)
 
     def producer(self):
         """The project's task `note`, on an app in this process that shares the store."""
+        migrate(self.url)
         app = self.closing(Celery("proj", set_as_current=False))
         app.conf.update(self.project.settings, taskq_url=self.url)
-        return app.task(name="note", shared=False)(lambda *args, **kwargs: None)
+
+        @app.task(name="note", shared=False, lazy=False)
+        def note(*args, **kwargs):
+            pass
+
+        return note
 
     def start_beat(self, scheduler=OURS):
         """Returns the process, and the seconds that it took to be ready."""
@@ -106,24 +124,58 @@ class Stage:
             raise RuntimeError(f"{due} were due and {self.queued()} were sent.\n{logs}")
         return Burst(elapsed * due / sent, sent)
 
-    def idle_beat(self, source="", seconds=6):
-        """A beat with nothing due: its requests to the database in a usual tick, and its MB."""
-        instants = []
-        proxy = self.closing(Proxy(self.url, on_request=lambda: instants.append(time.time())))
-        self.write(source, taskq_url=proxy.url)
-        beat, _ = self.start_beat()
-        time.sleep(1.5)
-        instants.clear()
-        time.sleep(seconds)
-        ticks = [1]
-        for earlier, later in pairwise(list(instants)):
-            if later - earlier > 0.3:
-                ticks.append(0)
-            ticks[-1] += 1
-        megabytes = peak_megabytes(beat)
-        beat.terminate()
-        self.write(source, taskq_url=self.url)
-        return statistics.median(ticks) if instants else 0, megabytes
+    def stored_burst(self, store, due, *, beats=1):
+        """`store(slot)` makes `due` things due at `slot`; then new beats start and send them."""
+
+        def run(lead):
+            self.broker.purge()
+            slot = slot_after(lead)
+            store(slot)
+            with ExitStack() as stack:
+                started = [self.start_beat()[0] for _ in range(beats)]
+                for beat in started:
+                    stack.callback(beat.terminate)
+                try:
+                    seconds = self.time_burst(slot, due).seconds
+                except TooLate:  # Let it pass, so that none of it is left for the next try.
+                    wait_until(lambda: self.queued() >= due, "the late burst", timeout=600)
+                    raise
+                return Sent(seconds, max(map(peak_megabytes, started)))
+
+        return with_enough_lead(run, 2 + beats + due * 0.00015)
+
+    @contextmanager
+    def watching_the_store(self):
+        """Beats started inside reach the store by a proxy. Gives `(instant, is_answer)` pairs."""
+        traffic = []
+
+        def note(is_answer):
+            traffic.append((time.time(), is_answer))
+
+        with closing(Proxy(self.url, on_traffic=note)) as proxy:
+            self.write(self._source, taskq_url=proxy.url)
+            yield traffic
+        self.write(self._source, taskq_url=self.url)
+
+    def idle_beat(self, seconds=6):
+        """The median tick of a beat that has nothing due."""
+        with self.watching_the_store() as traffic:
+            beat, _ = self.start_beat()
+            time.sleep(1.5)
+            traffic.clear()
+            time.sleep(seconds)
+            seen, megabytes = list(traffic), peak_megabytes(beat)
+            beat.terminate()
+        ticks = [[seen[0]]]
+        for earlier, later in pairwise(seen):
+            if later[0] - earlier[0] > 0.3:
+                ticks.append([])
+            ticks[-1].append(later)
+        return Idle(
+            statistics.median(sum(not is_answer for _, is_answer in tick) for tick in ticks),
+            statistics.median(tick[-1][0] - tick[0][0] for tick in ticks),
+            megabytes,
+        )
 
 
 @contextmanager
@@ -147,7 +199,13 @@ def peak_megabytes(process):
     return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 / 1e6
 
 
-def seconds_of(call):
+def seconds_of(call, *args, **kwargs):
     started = time.perf_counter()
-    call()
+    call(*args, **kwargs)
     return time.perf_counter() - started
+
+
+def medians(runs):
+    """Of each field of some named tuples."""
+    runs = list(runs)
+    return type(runs[0])(*map(statistics.median, zip(*runs, strict=True)))

@@ -8,5 +8,7 @@ processes  a child process to read, kill, freeze and thaw
 servers    servers of a test's own, to stop and freeze
 proxy      a TCP proxy that cuts, stalls and delays
 launch     runs the suite on MySQL itself, or through PgBouncer
+inbox      what beats have sent, by slot
+cluster    pytest-celery's nodes, without Docker
 waiting    `wait_until`
 """

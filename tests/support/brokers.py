@@ -66,6 +66,10 @@ class ScratchBroker:
                 messages.append(channel.message_to_python(raw))
         return messages
 
+    def purge(self, name="default"):
+        with self._channel() as channel:
+            channel.queue_purge(self.queue(name))
+
     def close(self):
         if self.kind == "redis":
             with redis.Redis.from_url(self.url) as client:

@@ -34,6 +34,8 @@ from tests.support.waiting import wait_until
 
 BEAT_READY = "taskq ready"
 WORKER_READY = " ready."
+# Without cached bytecode, every start would take seconds.
+_NOT_INHERITED = ("TASKQ_URL", "CELERY_", "DJANGO_SETTINGS_MODULE", "PYTHONDONTWRITEBYTECODE")
 
 _PRELUDE = """\
 from celery import Celery
@@ -152,8 +154,6 @@ class Project:
 
     def _environment(self, extra):
         inherited = {
-            name: value
-            for name, value in os.environ.items()
-            if name != "TASKQ_URL" and not name.startswith(("CELERY_", "DJANGO_SETTINGS"))
+            name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)
         }
         return inherited | self.env | (extra or {})

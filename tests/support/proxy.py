@@ -18,10 +18,10 @@ from tests.support.services import address_of
 
 
 class Proxy:
-    def __init__(self, url, *, delay=0.0, on_request=None):
-        """`on_request()` is called each time that a client sends something."""
+    def __init__(self, url, *, delay=0.0, on_traffic=None):
+        """`on_traffic(is_answer)` is called each time that either side sends something."""
         self.delay = delay
-        self._on_request = on_request
+        self._on_traffic = on_traffic
         self._target = address_of(url)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets = set()
@@ -78,8 +78,8 @@ class Proxy:
             while data := source.recv(1 << 20):
                 if is_answer and self.delay:
                     time.sleep(self.delay)
-                if not is_answer and self._on_request:
-                    self._on_request()
+                if self._on_traffic:
+                    self._on_traffic(is_answer)
                 self._flowing.wait()
                 sink.sendall(data)
         self._flowing.wait()  # A stalled network does not pass on a hang-up either.
