@@ -37,7 +37,10 @@ class Deployment:
         runs = self.project.runs()
         for run in runs:
             slot = run.headers.get(headers.SLOT)
-            run.name, run.slot = run.headers.get(headers.NAME), slot and datetime.fromisoformat(slot)
+            run.name, run.slot = (
+                run.headers.get(headers.NAME),
+                slot and datetime.fromisoformat(slot),
+            )
         return runs
 
     def _is_quiet(self):
