@@ -8,6 +8,7 @@ from celery_taskq_beat.admin.pages import Context
 from celery_taskq_beat.api import fires
 from celery_taskq_beat.api.handle import ScheduleHandle
 from celery_taskq_beat.api.once import cancel_scheduled
+from celery_taskq_beat.api.overview import key_story
 from celery_taskq_beat.api.schedules import get_schedule_by_id
 from celery_taskq_beat.api.wording import local_time
 from celery_taskq_beat.errors import InvalidInput, TaskqError
@@ -64,8 +65,14 @@ def resend(context: Context, fire_id: str) -> Done:
 
 def cancel(context: Context) -> Done:
     key = context.visit.query.get("key", "")
-    if not cancel_scheduled(key, app=context.app):
-        raise InvalidInput("It is no longer pending: it has fired, or was cancelled already.")
+    shown = context.visit.form.get("task_id")
+    pending = key_story(context.app, key).pending
+    if pending and pending.task_id != shown:
+        raise InvalidInput("It has been replaced since the page was shown. Here is the new one.")
+    if not (pending and cancel_scheduled(key, app=context.app)):
+        story = key_story(context.app, key)
+        if any(fire.task_id == shown for fire in story.fires):
+            raise InvalidInput("It is too late to cancel: it has fired.")
     return Done(f"/once?{urlencode({'key': key})}", "Cancelled. It will not run.")
 
 

@@ -10,7 +10,7 @@ from celery_taskq_beat.api.wording import counted, local_time, span
 from celery_taskq_beat.model import UNSUCCESSFUL, Fire
 from celery_taskq_beat.rules.zones import zone_named
 
-_FEWEST_COLUMNS = 20
+_FEWEST_COLUMNS = 12
 _LABEL_EVERY = 4
 _ROUND_SECONDS = (0.02, 0.1, 0.2, 0.5, 1, 2, 4, 10, 20, 30, 60, 120, 240, 600, 1200, 1800, 3600)
 
@@ -37,11 +37,7 @@ def load(forecast: Forecast, zone: str) -> Chart | None:
     is_estimate = forecast.sampled_schedules or forecast.are_one_offs_estimated
 
     def number(value: int, noun: str) -> str:
-        return (
-            f"about {counted(int(float(f'{value:.2g}')), noun)}"
-            if is_estimate
-            else counted(value, noun)
-        )
+        return f"about {counted(rounded(value), noun)}" if is_estimate else counted(value, noun)
 
     top, bars = _round_above(most), []
     for position, (start, slots, one_offs) in enumerate(hours):
@@ -87,6 +83,10 @@ def of_fires(
     ]
     summary = f"median {span(known[len(known) // 2])}, at most {span(known[-1])}"
     return Chart(bars, max(len(bars), _FEWEST_COLUMNS), span(top), span(top / 2), summary)
+
+
+def rounded(estimate: int) -> int:
+    return int(float(f"{estimate:.2g}"))
 
 
 def _round_above(value: float) -> int:

@@ -1,15 +1,17 @@
 """The templates, and the words that they may use. Everything is escaped."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from celery_taskq_beat.admin import charts
 from celery_taskq_beat.api import explain, wording
-from celery_taskq_beat.model import UNSUCCESSFUL
+from celery_taskq_beat.api.overview import Outcome
+from celery_taskq_beat.model import UNSUCCESSFUL, SkipReason
+from celery_taskq_beat.rows import ScheduleRow
 from celery_taskq_beat.rules.plan import ON_TIME
 from celery_taskq_beat.rules.words import describe
 from celery_taskq_beat.values import printable
@@ -39,6 +41,24 @@ def _with_code(text: str) -> Markup:
     return Markup().join(code.format(it) if n % 2 else it for n, it in enumerate(pieces))
 
 
+def _why_in_brief(row: ScheduleRow, outcomes: Sequence[Outcome]) -> str | None:
+    """What a row of the list can tell without reading more."""
+    if row.consecutive_failures and not row.retired and row.disabled_by in (None, "auto"):
+        return row.last_fire_error
+    if stopped := explain.why_stopped(row):
+        return stopped
+    if row.held:
+        return "Held until its previous fire ends."
+    if row.deferred_at:
+        return "Deferred: no tick has had time for its payload factory."
+    for last in outcomes[-1:]:
+        if not last.was_fired:
+            return f"Skipped a slot: {explain.SKIP_REASONS[cast(SkipReason, last.result)]}."
+        if last.result in UNSUCCESSFUL:
+            return f"Its last fire {'failed' if last.result == 'failed' else 'was lost'}."
+    return None
+
+
 _environment = Environment(
     loader=PackageLoader("celery_taskq_beat.admin"),
     autoescape=True,
@@ -56,13 +76,14 @@ _environment.filters |= {
     "seconds": lambda seconds: wording.span(timedelta(seconds=seconds)),
     "tone": lambda state: _TONE_OF.get(state, "idle"),
     "with_code": _with_code,
+    "rounded": charts.rounded,
     "lateness": charts.lateness,
     "duration": charts.duration,
 }
 _environment.globals |= {
     "describe": describe,
     "label": wording.schedule_label,
-    "why_stopped": explain.why_stopped,
+    "why_in_brief": _why_in_brief,
     "skip_in_words": explain.skip_in_words,
     "SKIP_REASONS": explain.SKIP_REASONS,
     "UNSUCCESSFUL": UNSUCCESSFUL,

@@ -28,6 +28,7 @@ MOST_LISTED = 2000
 ONE_OFFS_COUNTED = 250  # in each hour
 ONE_OFF_SAMPLE = 1000
 _SAMPLING_ROUNDS = 10
+_FEWEST_HITS = 30
 
 
 class Hour(NamedTuple):
@@ -40,6 +41,7 @@ class Forecast(NamedTuple):
     hours: list[Hour]  # The first is what is left of the present hour.
     sampled_schedules: int | None  # `None` if every schedule was counted
     are_one_offs_estimated: bool
+    one_offs_in_all: int | None  # due at any time; `None` if the sample is too thin to tell
 
 
 def forecast(app: Celery) -> Forecast:
@@ -51,12 +53,13 @@ def forecast(app: Celery) -> Forecast:
         starts = [now - past + timedelta(hours=hour) for hour in range(HOURS + 1)]
         edges = [now, *starts[1:]]
         weighted, is_sample = _schedules_before(link, edges[-1])
-        one_offs, are_estimated = _one_offs(link, edges)
+        one_offs, are_estimated, in_all = _one_offs(link, edges)
     slots = _slots(weighted, edges)
     return Forecast(
         [Hour(starts[hour], round(slots[hour]), one_offs[hour]) for hour in range(HOURS)],
         len(weighted) if is_sample else None,
         are_estimated,
+        in_all,
     )
 
 
@@ -121,15 +124,16 @@ def _per_hour(timing: Timing, first: datetime, left: int, edges: list[datetime])
     return counts
 
 
-def _one_offs(link: Link, edges: list[datetime]) -> tuple[list[int], bool]:
+def _one_offs(link: Link, edges: list[datetime]) -> tuple[list[int], bool, int | None]:
+    """Each hour's count, whether any is an estimate, and an estimate of all that are pending."""
     counts = overview.one_offs_between(link, edges, ONE_OFFS_COUNTED + 1)
-    if max(counts) <= ONE_OFFS_COUNTED:
-        return counts, False
     ids = overview.one_off_ids(link)
     tried = _shuffled(ids, ONE_OFF_SAMPLE)
     found = Counter(bisect_right(edges, at) - 1 for at in overview.one_off_times(link, tried))
     weight = len(ids) / max(len(tried), 1)
-    return [
+    hourly = [
         count if count <= ONE_OFFS_COUNTED else max(count, round(found[hour] * weight))
         for hour, count in enumerate(counts)
-    ], len(tried) < len(ids)
+    ]
+    in_all = round(found.total() * weight) if found.total() >= _FEWEST_HITS else None
+    return hourly, max(counts) > ONE_OFFS_COUNTED and weight > 1, in_all

@@ -9,6 +9,7 @@ from celery import Celery
 from celery_taskq_beat import values
 from celery_taskq_beat.api.fires import list_fires
 from celery_taskq_beat.api.once import ScheduledEntry, list_scheduled
+from celery_taskq_beat.api.status import RECENT
 from celery_taskq_beat.model import Call, Fire, Skip
 from celery_taskq_beat.rows import ScheduleRow
 from celery_taskq_beat.runtime import Runtime
@@ -20,7 +21,7 @@ __all__ = ["Outcome", "Position"]
 
 PAGE_SIZE = 25
 OUTCOMES_SHOWN = 10
-SEARCH_REACH = 1000
+SEARCH_REACH = 500
 STATE_FILTERS = tuple(listing.FILTERS)
 _SHOWN = 5
 
@@ -94,7 +95,9 @@ def browse(
 def trouble(app: Celery) -> Trouble:
     """A few schedules that have strikes, and the latest fires that failed or were lost."""
     with Runtime.of(app).reading() as link:
-        return Trouble(listing.failing(link, _SHOWN), overview.latest_failures(link, _SHOWN))
+        return Trouble(
+            listing.failing(link, _SHOWN), overview.latest_failures(link, RECENT, _SHOWN)
+        )
 
 
 def key_story(app: Celery, run_key: str) -> KeyStory:

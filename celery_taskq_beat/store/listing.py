@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Executable, and_, func, literal_column, null, or_, select
 
 from celery_taskq_beat.rows import ScheduleRow
+from celery_taskq_beat.store.columns import Exact
 from celery_taskq_beat.store.link import Link
 from celery_taskq_beat.store.queries import has_tag
 from celery_taskq_beat.store.schedules import COLUMNS, STATES
@@ -14,7 +15,7 @@ from celery_taskq_beat.store.tables import schedules
 MOST_ACTORS = 200
 
 _c = schedules.c
-_SHOWN = select(*(null() if name == "payload" else _c[name] for name in COLUMNS))
+_SHOWN = select(*(null().label(name) if name == "payload" else _c[name] for name in COLUMNS))
 # The terms that `STATES` lacks here let the database use an index.
 FILTERS: dict[str, ColumnElement[bool]] = {
     "enabled": STATES["enabled"],
@@ -53,29 +54,33 @@ def page(
     """
     indexed = [FILTERS[wanted.state]] if wanted.state else []
     indexed += [_c.actor == wanted.actor] if wanted.actor else []
-    scanned = [has_tag(schedules, wanted.tag)] if wanted.tag else []
-    scanned += [_mentions(word) for word in (wanted.text or "").split()]
+    reach = reach if wanted.text or wanted.tag else None
     parts = _parts_after(link, after)
     bound = {"after_first": after.due_at, "after_second": after.id} if after else {}
+
+    def read(query: Any, most: int) -> list[ScheduleRow]:
+        return [ScheduleRow(*row) for row in link.execute(query.limit(most), bound).all()]
+
     rows: list[ScheduleRow] = []
     is_complete = True
     for part in parts:
-        query, edge = _SHOWN.where(part, *indexed, *scanned), None
-        if scanned and reach:
-            keys = select(_c.due_at, _c.id).where(part, *indexed).order_by(_c.due_at, _c.id)
-            if edge := link.execute(keys.offset(reach).limit(1), bound).first():
-                near = keys.limit(reach).subquery()
-                query = _SHOWN.join(near, near.c.id == _c.id).where(*scanned)
-        query = query.order_by(_c.due_at, _c.id).limit(limit - len(rows))
-        rows += [ScheduleRow(*row) for row in link.execute(query, bound).all()]
+        query = ordered = _SHOWN.where(part, *indexed).order_by(_c.due_at, _c.id)
+        source: Any = schedules
+        if reach:
+            source = ordered.limit(reach).subquery()
+            query = select(source).order_by(source.c.due_at, source.c.id)
+        rows += read(query.where(*_matching(source, wanted)), limit - len(rows))
         if len(rows) == limit:
             break
-        is_complete = is_complete and not edge
+        if reach and is_complete:
+            beyond = ordered.with_only_columns(_c.id).offset(reach).limit(1)
+            is_complete = link.execute(beyond, bound).first() is None
     if not is_complete and wanted.text:
-        query = _SHOWN.where(_by_identity(wanted.text, actors), or_(*parts), *indexed, *scanned)
-        query = query.order_by(_c.due_at.is_(None), _c.due_at, _c.id).limit(limit)
-        found = {row.id: ScheduleRow(*row) for row in link.execute(query, bound).all()}
-        rows = sorted((found | {row.id: row for row in rows}).values(), key=_order)[:limit]
+        query = _SHOWN.where(_by_identity(wanted.text, actors), or_(*parts), *indexed)
+        # This order has no index, which leaves the database free to use that of the names.
+        query = query.order_by(_c.due_at.is_(None), _c.due_at, _c.id)
+        rows += read(query.where(*_matching(schedules, wanted)), limit)
+        rows = sorted({row.id: row for row in rows}.values(), key=_order)[:limit]
     return rows, is_complete
 
 
@@ -92,11 +97,16 @@ def _order(row: ScheduleRow) -> tuple[Any, ...]:
     return (row.due_at is None, row.due_at, row.id)
 
 
-def _mentions(word: str) -> ColumnElement[bool]:
-    # SQLite folds only ASCII letters, so the usual spellings of others are tried too.
-    spellings = [word] if word.isascii() else _spellings(word)
-    columns = (_c.actor, _c.name, _c.description, _c.tags)
-    return or_(*(each.icontains(text, autoescape=True) for each in columns for text in spellings))
+def _matching(source: Any, wanted: Wanted) -> list[ColumnElement[bool]]:
+    conditions = [has_tag(source, wanted.tag)] if wanted.tag else []
+    about = source.c.actor + " " + source.c.name
+    for optional in (source.c.description, source.c.tags):
+        about += " " + func.coalesce(optional, "", type_=Exact(None))
+    for word in (wanted.text or "").split():
+        # SQLite folds only ASCII letters, so the usual spellings of others are tried too.
+        spellings = [word] if word.isascii() else _spellings(word)
+        conditions.append(or_(*(about.icontains(each, autoescape=True) for each in spellings)))
+    return conditions
 
 
 def _spellings(word: str) -> list[str]:

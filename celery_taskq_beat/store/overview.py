@@ -1,7 +1,7 @@
 """Bounded reads for the admin pages: recent outcomes, failures, and samples of what is coming."""
 
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -46,13 +46,14 @@ def _recent(_link: Link, table: Table, result: str, size: int, each: int) -> Exe
     return union_all(*(part.subquery().select() for part in parts))
 
 
-def latest_failures(link: Link, limit: int) -> list[Fire]:
-    rows = link.execute(link.prepared(_latest_failures, limit)).all()
+def latest_failures(link: Link, within: timedelta, limit: int) -> list[Fire]:
+    rows = link.execute(link.prepared(_latest_failures, within, limit)).all()
     return [Fire(*row[:-1]) for row in sorted(rows, key=lambda row: row[-1], reverse=True)[:limit]]
 
 
-def _latest_failures(_link: Link, limit: int) -> Executable:
+def _latest_failures(link: Link, within: timedelta, limit: int) -> Executable:
     latest = select(*FIRE_COLUMNS, fires.c.seen_at).order_by(fires.c.seen_at.desc()).limit(limit)
+    latest = latest.where(fires.c.seen_at > link.clock(-within))
     parts = (latest.where(fires.c.state == state) for state in UNSUCCESSFUL)
     return union_all(*(part.subquery().select() for part in parts))
 

@@ -1,0 +1,125 @@
+"""Order, paging, search and the coming day, on every database."""
+
+from collections import Counter
+from datetime import timedelta
+
+import pytest
+
+from celery_taskq_beat import (
+    CronScheduleSpec,
+    OneOff,
+    create_schedule,
+    create_schedules,
+    schedule_many,
+)
+from celery_taskq_beat.api import overview
+from celery_taskq_beat.api.forecast import forecast
+from celery_taskq_beat.store import tables
+from tests.admin.client import on_every_database
+from tests.support.databases import execute
+
+pytestmark = on_every_database
+
+
+def walk(operator, **query):
+    page = operator.open("/schedules", **query)
+    ids = page.schedule_ids
+    while following := page.links("rel", "next"):
+        page = operator.open(following[0])
+        ids += page.schedule_ids
+    return ids
+
+
+def test_paging_gives_each_once_by_next_fire(operator, task):
+    handles = create_schedules(
+        CronScheduleSpec(task, f"{n % 3} 9 * * *", name=f"t{n}", enabled=n % 2, tags=[f"p{n % 4}"])
+        for n in range(120)
+    )
+    handles.sort(key=lambda it: (not it.enabled, it.next_fire_at, it.id))
+
+    assert walk(operator) == [it.id for it in handles]
+    assert walk(operator, q="BILL") == [it.id for it in handles]
+    assert walk(operator, tag="p1") == [it.id for it in handles if it.tags == ("p1",)]
+    assert walk(operator, state="disabled") == [it.id for it in handles if not it.enabled]
+
+
+def test_search_and_filters(app, operator, beat, task):
+    app.conf.beat_schedule = {"gone": {"task": "bill", "schedule": 9000}}
+    app.conf.result_expires = None
+    beat.tick()
+    app.conf.beat_schedule = {}
+    beat.restart()
+    create_schedule(task, "1d", name="Acme 100%", description="Übersicht for the board")
+    create_schedule(task, "1d", name="acme_1000", tags=["Gold"])
+    create_schedule(app.signature("mail.send"), "1h", name="once", max_runs=1)
+    create_schedule(task, "1h", name="struck", payload_factory="json.loads")
+    beat.advance(hours=1)
+
+    def names(**wanted):
+        return {listed.row.name for listed in overview.browse(app, **wanted).schedules}
+
+    assert names(text="ACME") == {"Acme 100%", "acme_1000"}
+    assert names(text="100%") == names(text="übersicht  bill") == {"Acme 100%"}
+    assert names(text="e_1") == names(text="gold") == names(tag="Gold") == {"acme_1000"}
+    assert names(actor="mail.send") == names(state="finished") == {"once"}
+    assert names(state="failing") == {"struck"}
+    assert names(state="retired") == {"gone"}
+    assert names(text="acme", actor="mail.send") == set()
+    assert overview.browse(app).actors == ["bill", "mail.send"]
+
+
+def test_a_quick_search_says_what_it_may_have_missed(app, operator, task):
+    near = range(overview.SEARCH_REACH + 1)
+    create_schedules(CronScheduleSpec(task, "1h", name=f"t{n}") for n in near)
+    by_start = create_schedule(task, "1d", name="acme-eu")
+    by_middle = create_schedule(task, "2d", name="eu-acme")
+    by_actor = create_schedule(app.signature("sync.acme"), "3d")
+
+    quick = operator.open("/schedules", q="ACME")
+    thorough = operator.open(next(link for link in quick.links() if "all=" in link))
+
+    assert quick.schedule_ids == [by_start.id, by_actor.id]
+    assert thorough.schedule_ids == [by_start.id, by_middle.id, by_actor.id]
+    assert "There may be more" in quick.text
+    assert "There may be more" not in thorough.text + operator.open("/schedules", q="t1").text
+
+
+@pytest.mark.parametrize("zone", ["UTC", "Asia/Kolkata"])
+def test_the_coming_day_is_what_then_fires(app, beat, task, zone):
+    app.conf.update(timezone=zone, result_expires=None)
+    create_schedule(task, "*/20 9-11 * * *", name="mornings", timezone="America/New_York")
+    create_schedule(task, "50min", name="bounded", max_runs=7)
+    create_schedule(task, "0 */6 * * *", name="skipped").skip_next()
+    create_schedule(task, "1h", name="off").disable()
+    schedule_many(OneOff(task, run_in=timedelta(hours=hours)) for hours in (1, 1, 5, 30))
+
+    coming = forecast(app)
+    first = coming.hours[0].start
+    fired = beat.advance_to(first + timedelta(hours=24, seconds=-1))
+
+    seen = Counter((fire.source, (fire.slot - first) // timedelta(hours=1)) for fire in fired)
+    assert [hour[1:] for hour in coming.hours] == [
+        (seen["schedule", hour], seen["once", hour]) for hour in range(24)
+    ]
+    assert first.minute == (0 if zone == "UTC" else 30)
+    assert (coming.sampled_schedules, coming.are_one_offs_estimated) == (None, False)
+
+
+def test_a_large_store_is_estimated_and_says_so(app, operator, migrated_url, task):
+    create_schedules(
+        CronScheduleSpec(task, "0 20 * * *" if n % 2 else "0 4 * * *", name=f"t{n}")
+        for n in range(4500)
+    )
+    execute(migrated_url, tables.schedules.delete().where(tables.schedules.c.id % 3 == 0))
+    create_schedule(task, "1s", name="frequent")
+    schedule_many(OneOff(task, run_in="2h" if n % 2 else "2d") for n in range(3000))
+
+    hours = {hour.start.hour: hour for hour in forecast(app).hours}
+
+    assert hours[17].slots == 3600
+    assert hours[20].slots - 3600 == pytest.approx(1500, rel=0.3)
+    assert hours[4].slots - 3600 == pytest.approx(1500, rel=0.3)
+    assert hours[17].one_offs == pytest.approx(1500, rel=0.15)
+    text = operator.open("/").text
+    assert "Slots are estimated" in text and "One-offs in busy hours are estimated" in text
+    assert "1,000+ pending About 3,000, by a sample" in text
