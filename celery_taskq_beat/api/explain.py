@@ -102,16 +102,20 @@ def _last_time(link: Link, row: ScheduleRow, now: datetime) -> str | None:
     reasons = []
     if skip and (fire is None or skip.slot > fire.slot):
         reasons.append(skip_in_words(skip, row.timezone))
-    if fire and (fate := _bad_fate(fire, now)):
+    if fire and (fate := _bad_fate(link, fire, now)):
         reasons.append(f"Its last fire, for {local_time(fire.slot, row.timezone)}, {fate}")
     return " ".join(reasons) or None
 
 
-def _bad_fate(fire: Fire, now: datetime) -> str | None:
+def _bad_fate(link: Link, fire: Fire, now: datetime) -> str | None:
     error = f": {sentence(fire.error)}" if fire.error else "."
     if fire.state == "unsent" and (fire.error or fire.created_at <= now - ON_TIME):
         return f"has not reached the broker{error}"
-    if fire.state == "sent" and fire.sent_at and fire.sent_at <= now - ON_TIME:
+    if (
+        fire.state == "sent"
+        and fire.sent_at
+        and health.is_not_started(link, fire.id, now - ON_TIME)
+    ):
         return (
             f"was sent {relative(fire.sent_at, now)}, and no worker has reported picking it up. "
             "Check that a worker consumes its queue and reaches the store."

@@ -176,6 +176,12 @@ def fires_in(link: Link, state: FireState, since: datetime, until: datetime) -> 
     return _find(link, seen_at, fires.c.state == state, *within, fires.c.resent_as.is_(None)).total
 
 
+def is_not_started(link: Link, fire_id: str, cutoff: datetime) -> bool:
+    """Still only sent, though it could have started by the cutoff: an `eta` counts."""
+    query = select(fires.c.state, fires.c.seen_at).where(fires.c.id == fire_id)
+    return any(state == "sent" and since <= cutoff for state, since in link.execute(query))
+
+
 def last_worker_report(link: Link, now: datetime) -> datetime | None:
     def latest(state: str) -> Any:
         # Beat fails fires too, and a running canvas holds its lease ahead.

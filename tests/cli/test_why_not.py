@@ -73,6 +73,16 @@ def test_a_failed_or_lost_fire(beat_on_each, migrated_url):
 
 
 @on_sqlite
+def test_a_fire_that_waits_for_its_eta_is_not_blamed_on_workers(beat_on_each, migrated_url):
+    handle = create_schedule(CHARGE, 3600, options={"countdown": 600})
+    beat_on_each.advance(minutes=65)
+    execute(migrated_url, "UPDATE taskq_fires SET seen_at = '2027-03-01 09:10:00.000000'")
+    assert (why(handle), status().warnings) == (None, ())
+    beat_on_each.advance(minutes=7)
+    assert "no worker has reported" in why(handle)
+
+
+@on_sqlite
 def test_a_deferred_slot(beat_on_each, migrated_url):
     handle = create_schedule(CHARGE, 3600)
     beat_on_each.tick()
