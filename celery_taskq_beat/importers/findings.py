@@ -1,0 +1,122 @@
+"""What readers find in a source, and what an import reports."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from celery_taskq_beat import values
+from celery_taskq_beat.errors import InvalidInput, quoted
+from celery_taskq_beat.model import Holder
+from celery_taskq_beat.rows import OnceRow, ScheduleRow
+
+Item = Literal["schedule", "one-off", "cap", "key"]
+Outcome = Literal[
+    "created", "updated", "unchanged", "in code", "obsolete", "kept", "stale", "left out"
+]
+# The step, and how many of how many rows it has done.
+OnProgress = Callable[[str, int, int], None]
+
+
+@dataclass
+class Entry:
+    """One row of another scheduler."""
+
+    name: str
+    actor: str
+    enabled: bool = True
+    counts_from: datetime | None = None  # its last run, or what stands in for one
+    has_run: bool = False
+    is_due: bool = False  # with nothing to count from, it runs at once
+    when: Any = None
+    needs_both_days: bool = False  # a cron string whose day fields are joined by AND
+    run_at: datetime | None = None  # in place of `when`, for a one-off
+    options: dict[str, Any] = field(default_factory=dict)  # schedule options
+    # These two count only if the code does not declare the entry.
+    problem: str | None = None
+    obsolete: str | None = None  # why it would never run again in its own scheduler
+
+    @contextmanager
+    def noting_problems(self) -> Iterator[None]:
+        """A source holds whatever people put there, so any error is that one row's problem."""
+        try:
+            yield
+        except Exception as error:
+            self.problem = values.cause(error)
+
+
+class Found(NamedTuple):
+    location: str  # with no password
+    entries: list[Entry]
+    warnings: tuple[str, ...] = ()
+
+
+class Arrival(NamedTuple):
+    """A schedule, as it would be stored if the store were empty."""
+
+    row: ScheduleRow
+    origin: Literal["peer", "code", "export"]
+    counts_from: datetime | None = None
+
+
+class Note(NamedTuple):
+    item: Item
+    actor: str
+    name: str
+    outcome: Outcome
+    reason: str
+
+
+@dataclass
+class Report:
+    source: str
+    store: str
+    dry_run: bool
+    location: str = ""
+    counts: Counter[tuple[Item, Outcome]] = field(default_factory=Counter)
+    notes: list[Note] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def add(self, item: Item, actor: str, name: str, outcome: Outcome, reason: str = "") -> None:
+        self.counts[item, outcome] += 1
+        if reason:
+            self.notes.append(Note(item, actor, name, outcome, reason))
+
+    @property
+    def left_out(self) -> list[Note]:
+        return [note for note in self.notes if note.outcome == "left out"]
+
+
+@dataclass
+class Cargo:
+    """Everything that an import may write."""
+
+    schedules: list[Arrival] = field(default_factory=list)
+    one_offs: list[OnceRow] = field(default_factory=list)
+    withdrawn: list[str] = field(default_factory=list)  # run keys that must no longer fire
+    caps: dict[str, int] = field(default_factory=dict)
+    keys: dict[str, Holder] = field(default_factory=dict)
+    exported_at: datetime | None = None
+
+    def sort(self) -> None:
+        """All writers lock rows in one order, which avoids deadlocks."""
+        self.schedules.sort(key=lambda arrival: arrival.row.identity)
+        self.one_offs.sort(key=lambda row: row.run_key)
+        self.withdrawn.sort()
+
+
+def tag_of(source: str) -> str:
+    return f"from:{source}"
+
+
+def read_file(location: str | None) -> bytes:
+    if not location:
+        raise InvalidInput("Give the file to import, or - for standard input.")
+    try:
+        return sys.stdin.buffer.read() if location == "-" else Path(location).read_bytes()
+    except OSError as error:
+        raise InvalidInput(f"{quoted(location, 300)} cannot be read: {error.strerror}.") from None

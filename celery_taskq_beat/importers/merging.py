@@ -1,0 +1,156 @@
+"""Decides between what an import brings and what the store has. These rules are pure.
+
+Nothing here takes a schedule back before a slot that has fired, or undoes what an operator did.
+"""
+
+from collections.abc import Mapping
+from datetime import datetime, timedelta
+from hashlib import blake2b
+from typing import NamedTuple
+
+from celery_taskq_beat.importers.findings import Arrival, Outcome
+from celery_taskq_beat.model import Holder
+from celery_taskq_beat.rows import OnceRow, ScheduleRow
+from celery_taskq_beat.rules import edits
+from celery_taskq_beat.rules.plan import timing_of
+from celery_taskq_beat.rules.series import EPOCH
+from celery_taskq_beat.store.transfer import RECEIPT
+
+INTERVALS = ("interval", "relative")
+_CHANGED_HERE = "It differs from the source, but was changed here, and that change stands."
+_NOT_IMPORTED = "Another schedule here has this task and name. Delete it, and import again."
+
+
+class Merged(NamedTuple):
+    row: ScheduleRow
+    kept: str = ""  # why the source's version was not taken
+
+
+def merged(stored: ScheduleRow, arrival: Arrival, tag: str, now: datetime) -> Merged:
+    if arrival.origin == "export":
+        return _with_export(stored, arrival.row, now)
+    new, is_ours = arrival.row, tag in stored.tags
+    if arrival.origin == "code":
+        is_ours = is_ours or stored.owner == new.owner
+        new = new._replace(**stored.definition._asdict())  # Only reconciling changes that.
+    differs = new.definition != stored.definition or _is_off(new) != _is_off(stored)
+    if differs and not is_ours:
+        return Merged(stored, _NOT_IMPORTED)
+    row = stored
+    if differs and _is_unedited(stored):
+        # An import leaves `updated_at` alone, so that it tells of edits made here.
+        row, differs = _followed(stored, new, now)._replace(updated_at=stored.updated_at), False
+    knows_best = (
+        is_ours
+        and arrival.counts_from
+        and arrival.counts_from >= (stored.last_fired_at or EPOCH)
+        and (_is_untouched(stored) or row.next_slot != stored.next_slot)
+        and timing_of(row._replace(anchor=None)) == timing_of(arrival.row._replace(anchor=None))
+        and row.disabled_by == new.disabled_by
+        and not (row.retired or row.run_count)
+    )
+    if knows_best:
+        row = row._replace(anchor=new.anchor, next_slot=new.next_slot, due_at=new.due_at)
+    if new.last_fired_at:
+        row = _after_run(row, new.last_fired_at)
+    return Merged(row, _CHANGED_HERE if differs else "")
+
+
+def _is_unedited(row: ScheduleRow) -> bool:
+    return row.updated_at == row.created_at
+
+
+def _is_untouched(row: ScheduleRow) -> bool:
+    """Nothing here has fired, skipped or edited it. Beat writes a local row just to ask it."""
+    return _is_unedited(row) and not row.run_count and (row.version == 1 or row.kind == "local")
+
+
+def _is_off(row: ScheduleRow) -> bool:
+    return row.disabled_by == "operator"
+
+
+def _followed(stored: ScheduleRow, new: ScheduleRow, now: datetime) -> ScheduleRow:
+    row = edits.edited(stored, new.definition, now)
+    if _is_off(new) == _is_off(row):
+        return row
+    if _is_off(new):
+        return edits.disabled(row, "operator", new.disabled_note, now)
+    return edits.enabled(row, now)
+
+
+def _after_run(row: ScheduleRow, last_run_at: datetime) -> ScheduleRow:
+    """The other scheduler has run it, perhaps for the slot that is owed here."""
+    if last_run_at <= (row.last_fired_at or EPOCH):
+        return row
+    row = row._replace(last_fired_at=last_run_at)
+    if row.kind in INTERVALS and row.next_slot and row.next_slot <= last_run_at:
+        row = row._replace(anchor=last_run_at)
+    return _past(row, last_run_at)
+
+
+def recreated(row: ScheduleRow, fired: datetime | None) -> ScheduleRow:
+    """A new row, given the latest slot that a deleted one of its name had fired."""
+    if fired and fired > (row.last_fired_at or EPOCH):
+        return _past(row._replace(last_fired_at=fired), fired)
+    return row
+
+
+def _past(row: ScheduleRow, fired: datetime) -> ScheduleRow:
+    """The row, owing no slot up to one that has fired."""
+    return edits.resumed(row, fired) if row.next_slot and row.next_slot <= fired else row
+
+
+def _with_export(stored: ScheduleRow, new: ScheduleRow, now: datetime) -> Merged:
+    new = new._replace(id=stored.id, version=stored.version)
+    is_declared = stored.owner == new.owner == "code"
+    if is_declared and new.declaration != stored.declaration:
+        standing = {"declaration": stored.declaration, "retired": stored.retired}
+        new = edits.edited(new, stored.definition, now, **standing)
+        new = new._replace(updated_at=min(new.updated_at, stored.updated_at))
+    differs = new.definition != stored.definition or new.disabled_by != stored.disabled_by
+    if new.created_at != stored.created_at:
+        if is_declared and _is_untouched(stored):  # A beat or `sync` was here first.
+            return Merged(new)
+        if not is_declared and differs:
+            return Merged(stored, _NOT_IMPORTED)
+    elif new.updated_at > stored.updated_at and not (_is_off(stored) and not _is_off(new)):
+        return Merged(_abreast(new, stored))
+    return Merged(_abreast(stored, new), _CHANGED_HERE if differs else "")
+
+
+def _abreast(row: ScheduleRow, other: ScheduleRow) -> ScheduleRow:
+    """The row, past whatever slots the other copy of it has fired or skipped."""
+    passed = EPOCH
+    if other.last_fired_at and other.last_fired_at > (row.last_fired_at or EPOCH):
+        passed = other.last_fired_at
+        row = row._replace(last_fired_at=passed, run_count=max(row.run_count, other.run_count))
+    if other.next_slot and timing_of(other) == timing_of(row):
+        passed = other.next_slot - timedelta.resolution
+    return _past(row, passed)
+
+
+def receipt_of(row: OnceRow) -> str:
+    named = repr((row.run_key, row.actor, row.run_at.isoformat()))
+    return RECEIPT + blake2b(named.encode(), digest_size=16).hexdigest()
+
+
+def was_imported(pending: OnceRow, receipts: Mapping[str, Holder]) -> bool:
+    """Whether an import stored it, and nobody has replaced it since."""
+    receipt = receipts.get(receipt_of(pending))
+    return receipt is not None and receipt.task_id == pending.task_id
+
+
+def one_off_outcome(
+    new: OnceRow, pending: OnceRow | None, receipts: Mapping[str, Holder], has_fired: bool
+) -> tuple[Outcome, str]:
+    """It is written if the outcome is `created` or `updated`."""
+    came_before = has_fired or receipt_of(new) in receipts
+    if pending is None:
+        done = "It has fired here, or was cancelled here."
+        return ("obsolete", done) if came_before else ("created", "")
+    content = ("actor", "run_at", "idempotency_key", "identity_key", "tags", "payload")
+    if all(getattr(new, name) == getattr(pending, name) for name in content):
+        return "unchanged", ""
+    if was_imported(pending, receipts) and (new.run_at == pending.run_at or not came_before):
+        return "updated", ""
+    return "kept", "Another one-off is pending here under this run key, and it stands."

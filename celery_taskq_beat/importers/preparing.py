@@ -1,0 +1,182 @@
+"""Turns another scheduler's entries into the rows that would carry on from them."""
+
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+
+from celery_taskq_beat import values
+from celery_taskq_beat.calls import call_of, check_arguments
+from celery_taskq_beat.declarations.collect import Declarations
+from celery_taskq_beat.declarations.entries import _name as declared_name
+from celery_taskq_beat.declarations.entries import entries_of
+from celery_taskq_beat.definitions import Definer
+from celery_taskq_beat.errors import InvalidInput, nearest, quoted
+from celery_taskq_beat.ids import fire_ids
+from celery_taskq_beat.importers.findings import (
+    Arrival,
+    Cargo,
+    Entry,
+    Item,
+    OnProgress,
+    Outcome,
+    Report,
+    tag_of,
+)
+from celery_taskq_beat.importers.merging import INTERVALS
+from celery_taskq_beat.model import Call
+from celery_taskq_beat.rows import Definition, Identity, OnceRow, ScheduleRow
+from celery_taskq_beat.rules import edits, reconcile
+from celery_taskq_beat.rules.plan import timing_of
+from celery_taskq_beat.rules.slots import last_slot, next_slot
+from celery_taskq_beat.runtime import Runtime
+from celery_taskq_beat.spec import CronScheduleSpec
+from celery_taskq_beat.store.bulk import CHUNK
+
+_CLEANUP = "celery.backend_cleanup"
+_ANY_INTERVAL = timedelta(days=1)  # for a timing that its bounds narrow to one instant
+_MOST_WARNINGS = 20
+
+
+class Preparer:
+    def __init__(self, runtime: Runtime, report: Report, now: datetime) -> None:
+        self._runtime = runtime
+        self._report = report
+        self._now = now
+        self._cargo = Cargo()
+        self._definer = Definer(runtime)
+        self._task_ids = fire_ids(now)
+        self._tags = (tag_of(report.source),)
+        self._seen: set[Identity] = set()
+        self._actors: set[str] = set()
+        self._declared = Declarations(runtime).by_identity
+        # The other schedulers know an entry by its name alone, whichever task it had.
+        self._in_beat_schedule = {
+            entry.name: entry.given.get("task") if isinstance(entry.given, dict) else None
+            for entry in entries_of(runtime.app, {})
+        }
+
+    def prepare(self, entries: Sequence[Entry], on_progress: OnProgress) -> Cargo:
+        for number, entry in enumerate(entries, 1):
+            try:
+                self._add(entry)
+            except InvalidInput as error:
+                self._set_aside(entry, str(error))
+            if number % CHUNK == 0 or number == len(entries):
+                on_progress("Checking", number, len(entries))
+        tasks = self._runtime.app.tasks
+        for number, actor in enumerate(sorted(self._actors - tasks.keys())):
+            hint = nearest(actor, tasks) if number < _MOST_WARNINGS else ""
+            self._report.warnings.append(
+                f"The app has no task {quoted(actor)}; it is sent by name.{hint}"
+            )
+        return self._cargo
+
+    def _add(self, entry: Entry) -> None:
+        name = declared_name(entry.name, {"task": entry.actor})
+        actor = self._in_beat_schedule.get(name, entry.actor)
+        identity = (str(getattr(actor, "name", actor)), name)
+        if identity in self._declared and (entry.counts_from or not entry.problem):
+            self._add_schedule(self._mirrored(entry, identity))
+        elif name in self._in_beat_schedule and identity not in self._declared:
+            raise InvalidInput("Its entry in beat_schedule is invalid: see `taskq sync --dry-run`.")
+        elif entry.name == entry.actor == _CLEANUP:
+            self._set_aside(entry, "Beat adds this by itself where it is needed.", obsolete=True)
+        elif entry.obsolete:
+            self._set_aside(entry, entry.obsolete, obsolete=True)
+        elif entry.problem:
+            raise InvalidInput(entry.problem)
+        elif entry.run_at:
+            self._add_one_off(entry, entry.run_at)
+        else:
+            self._add_schedule(self._own(entry, self._definition(entry, entry.when)))
+
+    def _set_aside(self, entry: Entry, reason: str, *, obsolete: bool = False) -> None:
+        item: Item = "one-off" if entry.run_at else "schedule"
+        outcome: Outcome = "obsolete" if obsolete else "left out"
+        self._report.add(item, str(entry.actor), entry.name, outcome, reason)
+        if entry.run_at and obsolete:
+            self._cargo.withdrawn.append(entry.name)
+
+    def _add_schedule(self, arrival: Arrival) -> None:
+        if arrival.row.identity in self._seen:
+            raise InvalidInput("An earlier row has the same task and name. Keep one of them.")
+        self._seen.add(arrival.row.identity)
+        self._cargo.schedules.append(arrival)
+
+    def _add_one_off(self, entry: Entry, run_at: datetime) -> None:
+        end_at = entry.options["end_at"]
+        if end_at and end_at < max(run_at, self._now):
+            self._set_aside(entry, "It has expired.", obsolete=True)
+        elif entry.enabled:
+            call = self._call(self._spec(entry, _ANY_INTERVAL))
+            self._cargo.one_offs.append(
+                OnceRow(
+                    values.key("name", entry.name), call.actor, run_at, run_at,
+                    next(self._task_ids), None, None, self._tags, self._runtime.codec.encode(call),
+                )
+            )  # fmt: skip
+        elif run_at <= self._now:
+            self._set_aside(entry, "It has run, or was disabled until too late.", obsolete=True)
+        else:  # A one-off cannot be disabled, but a schedule with a single slot can.
+            entry.options |= {"start_at": run_at, "end_at": run_at, "max_runs": 1}
+            entry.counts_from, entry.has_run = None, False
+            self._add_schedule(self._own(entry, self._definition(entry, _ANY_INTERVAL)))
+            self._cargo.withdrawn.append(entry.name)
+
+    def _spec(self, entry: Entry, when: object) -> CronScheduleSpec:
+        options = {"catch_up": "latest", **entry.options}
+        return CronScheduleSpec(entry.actor, when, name=entry.name, tags=self._tags, **options)
+
+    def _call(self, spec: CronScheduleSpec) -> Call:
+        app, given = self._runtime.app, (spec.args, spec.static_payload, spec.options)
+        call = call_of(app, values.key("task", spec.actor), *given, may_be_remote=True)
+        check_arguments(app, call)
+        self._actors.add(call.actor)
+        return call
+
+    def _definition(self, entry: Entry, when: object) -> Definition:
+        spec = self._spec(entry, when)
+        call = self._call(spec)
+        definition = self._definer.define(spec, call, self._runtime.codec.encode(call))
+        return definition._replace(kind="crontab") if entry.needs_both_days else definition
+
+    def _own(self, entry: Entry, definition: Definition) -> Arrival:
+        row = ScheduleRow(*definition, self._now, self._now)
+        if row.kind in (*INTERVALS, "rrule"):
+            row = row._replace(anchor=entry.counts_from or row.start_at or self._now)
+        return Arrival(self._continued(row, entry), "peer", entry.counts_from)
+
+    def _mirrored(self, entry: Entry, identity: Identity) -> Arrival:
+        declared = {identity: self._declared[identity]}
+        row = reconcile.changes(declared, {}, self._now, revert_auto_disables=False).created[0]
+        for bound in ("end_at", "max_runs"):  # The other scheduler kept these beside the code's.
+            if (value := entry.options.get(bound)) and not getattr(row, bound):
+                self._report.warnings.append(
+                    f"{quoted(entry.name)} is declared in code, which lacks its {bound} of "
+                    f"{value}. Add {bound!r} to the declaration."
+                )
+        return Arrival(self._continued(row, entry), "code", entry.counts_from)
+
+    def _continued(self, row: ScheduleRow, entry: Entry) -> ScheduleRow:
+        """The row owing the slot that the other scheduler would have run next."""
+        after = entry.counts_from
+        if after and row.kind in (*INTERVALS, "local"):
+            row = row._replace(anchor=after)
+            if row.start_at and _waits_for_start(row, row.start_at, after, entry.has_run):
+                row = row._replace(anchor=row.start_at)
+        if entry.is_due and row.kind != "local":
+            latest = last_slot(timing_of(row), self._now)
+            after = latest and latest - timedelta.resolution
+        if row.end_at and row.end_at < self._now and row.kind != "rrule":
+            after = self._now  # It has expired, and so would its message have.
+        if entry.has_run:
+            row = row._replace(last_fired_at=entry.counts_from)
+        if not entry.enabled:
+            note = f"It was disabled in {self._report.source}."
+            row = row._replace(disabled_by="operator", disabled_note=note)
+        return edits.resumed(row, after or self._now)
+
+
+def _waits_for_start(row: ScheduleRow, start_at: datetime, after: datetime, has_run: bool) -> bool:
+    """An interval that comes due before its start time runs at that time, and counts from it."""
+    following = next_slot(timing_of(row._replace(start_at=None)), after)
+    return not has_run or (following is not None and following < start_at)

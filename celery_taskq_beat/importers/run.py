@@ -1,0 +1,70 @@
+"""An import, from reading the source to the commit."""
+
+import tempfile
+from contextlib import ExitStack, closing
+
+from celery import Celery
+
+from celery_taskq_beat import values
+from celery_taskq_beat.declarations.apply import require_own_store
+from celery_taskq_beat.importers import SOURCES, celerybeat, crontab, document, peer_tables, redbeat
+from celery_taskq_beat.importers.findings import OnProgress, Report
+from celery_taskq_beat.importers.preparing import Preparer
+from celery_taskq_beat.importers.storing import Storer
+from celery_taskq_beat.runtime import Runtime
+from celery_taskq_beat.store import beats, schema
+from celery_taskq_beat.store.database import Database, parse_url
+
+_READERS = {
+    "django-celery-beat": peer_tables.read_django,
+    "sqlalchemy-celery-beat": peer_tables.read_sqlalchemy,
+    "redbeat": redbeat.read,
+    "celerybeat": celerybeat.read,
+    "crontab": crontab.read,
+}
+
+
+def import_from(
+    source: str,
+    location: str | None = None,
+    *,
+    dry_run: bool = False,
+    app: Celery | None = None,
+    on_progress: OnProgress = lambda step, done, total: None,
+) -> Report:
+    """Stores every row that can be carried over, in one transaction, and lists the others."""
+    spellings = [name.replace("-", "_") for name in SOURCES]
+    source = values.choice("source", source, spellings).replace("_", "-")
+    runtime = Runtime.of(app)
+    runtime.app.loader.import_default_modules()
+    report = Report(source, str(runtime.database), dry_run)
+    with ExitStack() as stack:
+        database = runtime.database
+        state = schema.inspect(database)
+        if dry_run and state.verdict == "missing":
+            report.warnings.append(f"There is no store yet. Run {schema.MIGRATE} first.")
+            database = _empty_store(runtime, stack)
+        else:
+            state.require_ready(str(database))
+        with database.connect() as link:
+            now = link.now()
+        if source == "json":
+            report.location = str(location)
+            cargo = document.read(runtime, location, report, now, on_progress)
+        else:
+            report.location, entries, warnings = _READERS[source](runtime.app, location)
+            report.warnings += warnings
+            cargo = Preparer(runtime, report, now).prepare(entries, on_progress)
+        cargo.sort()
+        with database.connect() if dry_run else database.transaction() as link:
+            # The lock keeps out other imports, and beats that reconcile.
+            require_own_store(beats.read_tenancy(link, lock=not dry_run), runtime.app)
+            Storer(runtime, link, report).store(cargo, on_progress)
+    return report
+
+
+def _empty_store(runtime: Runtime, stack: ExitStack) -> Database:
+    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="taskq-"))
+    database = Database(parse_url(f"sqlite:///{folder}/empty.sqlite3"), clock=runtime.clock)
+    schema.migrate(stack.enter_context(closing(database)))
+    return database
