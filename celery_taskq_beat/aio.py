@@ -7,15 +7,16 @@ Each runs the plain call on a thread, so the event loop never waits. With an `As
 import asyncio
 import contextvars
 import functools
+import os
+import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import suppress
 from itertools import islice
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from celery import current_app
 
-from celery_taskq_beat.api import fires, once, schedules
+from celery_taskq_beat.api import fires, maintenance, once, schedules
 from celery_taskq_beat.api.fields import ScheduleFields
 from celery_taskq_beat.api.handle import ScheduleHandle
 from celery_taskq_beat.errors import InvalidInput
@@ -27,6 +28,7 @@ __all__ = [
     "create_schedule",
     "create_schedules",
     "get_fire",
+    "get_limit",
     "get_schedule",
     "list_fires",
     "list_scheduled",
@@ -34,15 +36,22 @@ __all__ = [
     "resend",
     "schedule_many",
     "schedule_once",
+    "set_limit",
 ]
 
 P = ParamSpec("P")
 T = TypeVar("T")
 Shown = TypeVar("Shown")
 
-# Threads start on demand. A small pool could fill with calls that wait for a row lock, while the
-# transaction that holds it waits for a thread.
-_threads = ThreadPoolExecutor(max_workers=1024, thread_name_prefix="taskq-aio")
+
+@functools.cache
+def _threads(_pid: int) -> ThreadPoolExecutor:
+    """Each process has its own, since threads do not survive a fork. They start on demand.
+
+    A small pool could fill with calls that wait for a row lock, while the transaction that holds
+    it waits for a thread.
+    """
+    return ThreadPoolExecutor(max_workers=1024, thread_name_prefix="taskq-aio")
 
 
 class _Bridge:
@@ -53,24 +62,44 @@ class _Bridge:
         self.engine = connection.sync_engine
         self._connection = connection
         self._loop = asyncio.get_running_loop()
-        self._is_cancelled = False
-        self._running: Future[Any] | None = None
+        self._requests: asyncio.Queue[tuple[Any, Any, Any] | None] = asyncio.Queue()
+        self._answer: Future[Any] = Future()
+        self._lock = threading.Lock()
+        self._is_abandoned = False
 
     def execute(self, statement: Any, parameters: Any, *, execution_options: Any) -> Any:
-        async def on_loop() -> Any:
-            if self._is_cancelled:
+        with self._lock:
+            if self._is_abandoned:
                 raise CancelledError
-            return await self._connection.execute(
-                statement, parameters, execution_options=execution_options
-            )
+            answer = self._answer = Future()
+        request = (statement, parameters, execution_options)
+        self._loop.call_soon_threadsafe(self._requests.put_nowait, request)
+        return answer.result()
 
-        self._running = asyncio.run_coroutine_threadsafe(on_loop(), self._loop)
-        return self._running.result()
-
-    def cancel(self) -> None:
-        self._is_cancelled = True
-        if self._running:
-            self._running.cancel()
+    async def serve(self, running: "asyncio.Future[Any]") -> None:
+        """Runs the statements in the caller's own task, so that none outlives a cancellation."""
+        running.add_done_callback(lambda _: self._requests.put_nowait(None))
+        has_written = False
+        try:
+            while request := await self._requests.get():
+                statement, parameters, options = request
+                has_written |= statement.is_dml
+                try:
+                    rows = await self._connection.execute(
+                        statement, parameters, execution_options=options
+                    )
+                except Exception as error:
+                    self._answer.set_exception(error)
+                else:
+                    self._answer.set_result(rows)
+        except BaseException:
+            running.cancel()
+            with self._lock:
+                self._is_abandoned = True
+                self._answer.cancel()
+            if has_written:  # Half a call must not be committed.
+                await self._connection.invalidate()
+            raise
 
 
 async def _bridged(options: dict[str, Any]) -> _Bridge | None:
@@ -96,16 +125,10 @@ async def _on_thread(
         app.set_current()
         return call(*args, **kwargs)
 
-    running = asyncio.wrap_future(_threads.submit(contextvars.copy_context().run, run))
-    if bridge is None:
-        return await running
-    try:
-        return await asyncio.shield(running)
-    except asyncio.CancelledError:
-        bridge.cancel()  # The caller's rollback must not meet a statement of ours.
-        with suppress(Exception, asyncio.CancelledError):
-            await running
-        raise
+    running = asyncio.wrap_future(_threads(os.getpid()).submit(contextvars.copy_context().run, run))
+    if bridge:
+        await bridge.serve(running)
+    return await running
 
 
 def _same(value: T) -> T:
@@ -186,3 +209,5 @@ list_schedules = _streamed(schedules.list_schedules, _handle)
 get_fire = _awaitable(fires.get_fire, _same)
 list_fires = _streamed(fires.list_fires, _same)
 resend = _awaitable(fires.resend, _same)
+get_limit = _awaitable(maintenance.get_limit, _same)
+set_limit = _awaitable(maintenance.set_limit, _same)
