@@ -1,79 +1,83 @@
-"""Hands each report to the log and to signal receivers."""
+"""Hands each report to the log, to signal receivers and, where it is set up, to OpenTelemetry."""
 
-import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from celery_taskq_beat import signals
-from celery_taskq_beat.events import Event, EventName, Report, about_fire
+from celery_taskq_beat.events import Report
 from celery_taskq_beat.model import Outgoing
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store.database import Database
-from celery_taskq_beat.values import printable
+from celery_taskq_beat.telemetry import providers
+from celery_taskq_beat.telemetry.announcer import announce
+from celery_taskq_beat.telemetry.meters import meters_of
+from celery_taskq_beat.telemetry.prometheus import Endpoint
 
-logger = logging.getLogger("celery_taskq_beat")
-
-_CHANNELS: dict[EventName, tuple[int, Any]] = {
-    "cron fired": (logging.INFO, signals.cron_fired),
-    "cron fire failed": (logging.ERROR, signals.cron_fire_failed),
-    "cron schedule auto-disabled": (logging.ERROR, signals.cron_schedule_auto_disabled),
-    "cron-schedule-auto-disable-reverted": (
-        logging.WARNING,
-        signals.cron_schedule_auto_disable_reverted,
-    ),
-    "cron missed slots skipped": (logging.WARNING, signals.cron_missed_slots_skipped),
-    "cron-fire-budget-deferred": (logging.INFO, signals.cron_fire_budget_deferred),
-    "cron-overlap-suppressed": (logging.INFO, signals.cron_overlap_suppressed),
-    "singleton-collision": (logging.INFO, signals.singleton_collision),
-    "max-pending-exceeded": (logging.WARNING, signals.max_pending_exceeded),
-}
+if TYPE_CHECKING:
+    from celery_taskq_beat.telemetry.gauges import Gauges
+    from celery_taskq_beat.telemetry.spans import Spans
 
 
 class Reporter:
+    """Building one costs nothing. Providers are looked for at each use: they may come late."""
+
     def __init__(self, runtime: Runtime, worker_id: str) -> None:
         self.worker_id = worker_id
-        # Wraps the sending of each message, and may add to its headers.
-        self.around_send: Callable[[Outgoing, dict[str, Any]], AbstractContextManager[Any]] | None
-        self.around_send = None
+        self._runtime = runtime
+        self._beats_store: Database | None = None
+        self._endpoint: Endpoint | None = None
+        self._gauges: Gauges | None = None
+        self._spans: Spans | None = None
+
+    @property
+    def around_send(
+        self,
+    ) -> Callable[[Outgoing, dict[str, Any]], AbstractContextManager[Any]] | None:
+        """Wraps the sending of each message, and may add to its headers. `emit` must follow."""
+        if self._spans is None and (provider := providers.tracer_provider()):
+            from celery_taskq_beat.telemetry.spans import Spans
+
+            self._spans = Spans(provider, self.worker_id)
+        return self._spans.around_send if self._spans else None
 
     def emit(self, report: Report) -> None:
-        if logger.isEnabledFor(logging.INFO) or signals.cron_fired.receivers:
-            for fire in report.fired:
-                self._announce(about_fire("cron fired", fire))
-        for event in report.events:
-            self._announce(event)
+        if self._spans:
+            self._spans.end(report)
+        for provider in self._meter_providers():
+            meters_of(provider).record(report)
+        announce(report, self.worker_id)
 
     def beat_started(self, database: Database) -> None:
-        """Called when a beat is built."""
-
-    def beat_stopped(self) -> None:
-        """Called when it closes."""
+        """Only a beat has gauges, and only a real one opens the Prometheus endpoint."""
+        settings = self._runtime.settings
+        if settings.metrics_port and not self._runtime.clock:
+            self._endpoint = Endpoint(settings.metrics_host, settings.metrics_port)
+        self._beats_store = database
+        self._offer_gauges()
 
     def tick_ended(self, seconds: float) -> None:
-        """Called by beat after each tick, with the time that it took."""
+        for provider in self._meter_providers():
+            meters_of(provider).tick_duration.record(seconds)
+        self._offer_gauges()
+        if self._gauges:
+            self._gauges.note_tick()
 
-    def _announce(self, event: Event) -> None:
-        level, signal = _CHANNELS[event.event]
-        fields = {
-            "actor": event.actor,
-            "name": event.name,
-            "schedule_id": event.schedule_id,
-            "slot": event.slot,
-            **event.details,
-            "worker_id": self.worker_id,
-        }
-        if logger.isEnabledFor(level):
-            pairs = (f"{key}={_shown(value)}" for key, value in fields.items() if value is not None)
-            extra = {"event": event.event, "schedule_name": event.name, **fields}
-            del extra["name"]  # A log record keeps that attribute for its logger.
-            logger.log(level, "%s %s", event.event, " ".join(pairs), extra=extra)
-        if signal.receivers:
-            signal.send(sender=event.actor, event=event.event, **fields)
+    def beat_stopped(self) -> None:
+        for part in (self._endpoint, self._gauges):
+            if part:
+                part.close()
+        self._beats_store = self._endpoint = self._gauges = None
 
+    def _meter_providers(self) -> list[Any]:
+        found = providers.meter_provider(), self._endpoint and self._endpoint.provider
+        return [provider for provider in found if provider]
 
-def _shown(value: object) -> str:
-    if isinstance(value, datetime):
-        return value.isoformat()
-    return repr(value) if isinstance(value, str) else printable(value)
+    def _offer_gauges(self) -> None:
+        for provider in self._meter_providers() if self._beats_store else ():
+            if self._gauges is None:
+                from celery_taskq_beat.telemetry.gauges import STORE_TIMEOUT, Gauges
+
+                # On a pool of their own, a scrape takes nothing from the tick, and gives up sooner.
+                own = self._runtime.new_database(STORE_TIMEOUT)
+                self._gauges = Gauges(own, self._runtime.monotonic)
+            self._gauges.offer_to(provider)
