@@ -60,6 +60,7 @@ def open_ledger(
     wait: bool,
     schedule_ids: Sequence[int] = (),
     identity_keys: Collection[str | None] = (),
+    is_callers: bool = False,
 ) -> Ledger:
     """Locks those of the actors that have a rule or a stored cap, then counts their fires.
 
@@ -76,11 +77,19 @@ def open_ledger(
     }
     counted = [a for a, rule in rules.items() if rule.singleton or rule.max_pending is not None]
     has_windows = any(rule.unique_for for rule in rules.values())
-    holders = load.identity_holders(link, [key for key in identity_keys if key and has_windows])
-    return Ledger(
-        rules,
-        load.of_actors(link, counted, timeout),
-        load.of_schedules(link, schedule_ids, timeout),
-        {key: holder for key, holder in holders.items() if rules.get(key[0], NO_RULES).unique_for},
-        locked_out=ruled - locked.keys(),
-    )
+    keys = [key for key in identity_keys if key and has_windows]
+    ledger = Ledger(rules, locked_out=ruled - locked.keys())
+
+    def count(on: Link) -> None:
+        ledger.note(
+            load.of_actors(on, counted, timeout),
+            load.of_schedules(on, schedule_ids, timeout),
+            load.identity_holders(on, keys),
+        )
+
+    count(link)
+    if is_callers and (rules or schedule_ids) and not runtime.database.file:
+        # Under REPEATABLE READ, MySQL's default, the caller sees nothing newer than its first read.
+        with runtime.database.connect() as fresh:
+            count(fresh)
+    return ledger

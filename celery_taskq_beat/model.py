@@ -31,6 +31,9 @@ BROKER_TIMEOUT = timedelta(seconds=5)
 SEND_LEASE = timedelta(seconds=10)
 RUN_RENEWAL = timedelta(seconds=5)
 RUN_LEASE = timedelta(seconds=30)
+# After an outage of the store, workers get this long to record what they ran meanwhile, before
+# any further copy is sent.
+REPORT_GRACE = timedelta(seconds=5)
 HEARTBEAT = timedelta(seconds=5)
 BEAT_LEASE = timedelta(seconds=30)
 

@@ -152,7 +152,7 @@ class ManualBeat:
         fired, self._recorder.fired = self._recorder.fired, []
         if self.inline:
             self.run(*fired)
-        return fired
+        return [task for task in fired if task.actor != "celery.backend_cleanup"]
 
     def advance(self, by: timedelta | float = 0, **units: float) -> list[FiredTask]:
         """Lets time pass with beat running, and gives what fired. `units` are `timedelta`'s."""

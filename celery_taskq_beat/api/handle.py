@@ -80,7 +80,7 @@ class ScheduleHandle(ScheduleFields):
         """Its fires stay in history until they are pruned."""
         with self._locked(connection) as (link, _):
             require_not_code_owned(self.row)
-            schedules.delete(link, self.id)
+            schedules.delete(link, [self.id])
 
     def skip_next(self, *, slot: datetime | None = None, connection: Any = None) -> datetime:
         """Passes over the owed slot, and gives it. With `slot`, only if that is the owed one."""

@@ -51,6 +51,7 @@ def fire_now(
             wait=True,
             schedule_ids=[row.id] if row and overlap != "allow" else [],
             identity_keys=[fire.identity_key],
+            is_callers=connection is not None,
         )
         if holder := _holder(link, ledger, fire):
             return Admitted(holder, True)

@@ -54,7 +54,7 @@ class Tagged:
             for rows in self._locked(link, on_progress):
                 for row in rows:
                     require_not_code_owned(row)
-                    schedules.delete(link, row.id)
+                schedules.delete(link, [row.id for row in rows])
                 deleted += len(rows)
         return deleted
 

@@ -128,12 +128,12 @@ class Claimer:
             ledger = open_ledger(link, self._runtime, self._policies(actors)[0], wait=False)
         return {actor for actor in actors if ledger.collision(actor)}
 
-    def unsent(self, limit: int, *, own_too: bool) -> Claim:
+    def unsent(self, limit: int, *, own: bool, lapsed: bool) -> Claim:
         """Takes over fires whose sender has not been heard from."""
         claim = Claim()
         with self._database.transaction() as link:
             unreadable = {}
-            for fire, copy in fires.take_over(link, self._beat_id, limit, own_too=own_too):
+            for fire, copy in fires.take_over(link, self._beat_id, limit, own=own, lapsed=lapsed):
                 call = self._decoded(fire.actor, fire.payload or b"")
                 if isinstance(call, str):
                     unreadable[fire.id] = call

@@ -35,7 +35,7 @@ class Presence:
     def __init__(
         self, runtime: Runtime, database: Database, declarations: Declarations, reporter: Reporter
     ) -> None:
-        self.has_started = False
+        self.has_started = self.has_lost_touch = False
         self.share: Share | None = None
         self._runtime = runtime
         self._database = database
@@ -92,6 +92,7 @@ class Presence:
         return True
 
     def lose_touch(self) -> None:
+        self.has_lost_touch = True
         self._joined_at = None
 
     def is_in_rollout(self) -> bool:

@@ -16,6 +16,7 @@ from celery_taskq_beat.beat.sweep import Sweep
 from celery_taskq_beat.beat.upkeep import Upkeep
 from celery_taskq_beat.declarations.collect import Declarations
 from celery_taskq_beat.errors import ConfigurationError, StoreError, StoreNotReady
+from celery_taskq_beat.model import REPORT_GRACE
 from celery_taskq_beat.outbox import Outbox, Sender, process_name
 from celery_taskq_beat.publisher import HeldUp
 from celery_taskq_beat.rules.outcome import Plan
@@ -125,7 +126,7 @@ class Beat:
         if is_first or has_more:
             return 0
         pause = min(settings.tick_interval.total_seconds(), self._presence.seconds_to_heartbeat)
-        if self._upkeep.prune(look.now) or self._was_locked_out:
+        if self._upkeep.prune(look.now, look.upcoming) or self._was_locked_out:
             pause = min(pause, _SOON)
         if look.upcoming:
             pause = min(
@@ -141,8 +142,10 @@ class Beat:
         self._outbox.sender.connect()  # While the broker is failing, nothing is claimed.
         has_more = False
         if has_unsent:
-            claim = self._claimer.unsent(self._batch, own_too=self._has_leftovers)
-            self._has_leftovers &= bool(claim.messages)
+            is_settled = self._presence.seconds_in_touch >= REPORT_GRACE.total_seconds()
+            own = self._has_leftovers and (is_settled or not self._presence.has_lost_touch)
+            claim = self._claimer.unsent(self._batch, own=own, lapsed=is_settled)
+            self._has_leftovers &= bool(claim.messages) or not own
             has_more = self._send(claim) > 0
         for sweep in (*sweeps, *self._factory_sweeps):
             queue, with_factory = sweep.lane

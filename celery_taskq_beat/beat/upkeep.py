@@ -1,7 +1,7 @@
 """Chores between ticks: noticing dead workers, and pruning history."""
 
 import math
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from celery_taskq_beat.model import RUN_RENEWAL
 from celery_taskq_beat.runtime import Runtime
@@ -10,6 +10,8 @@ from celery_taskq_beat.store.database import Database
 
 _REST = 60.0
 _RESCAN = 3600.0
+_STEP_TAKES = timedelta(seconds=0.2)
+_WAITS_FOR_A_GAP = 1.0
 
 
 class Upkeep:
@@ -26,10 +28,11 @@ class Upkeep:
             with self._database.connect() as link:
                 runs.mark_lost(link)
 
-    def prune(self, now: datetime) -> bool:
+    def prune(self, now: datetime, upcoming: datetime | None) -> bool:
         """Takes one small step if one is due, and tells whether more are."""
         time, retention = self._time(), self._retention.total_seconds()
-        if time < self._rests_until:
+        is_in_the_way = upcoming is not None and upcoming - now < _STEP_TAKES
+        if time < self._rests_until + (_WAITS_FOR_A_GAP if is_in_the_way else 0):
             return False
         if time >= self._rescans_at:  # What was kept last time may have been superseded since.
             self._pruned_up_to, self._rescans_at = "", time + min(_RESCAN, retention)

@@ -117,6 +117,9 @@ class Publisher:
                 messages = self._run_eagerly(messages, deadline, around, tally)
             while messages and time.monotonic() <= deadline:
                 messages = self._send(messages, deadline, around, tally)
+        except HeldUp as outage:
+            tally.outage = outage
+            self._line.close()  # If the broker is down after all, the next `connect` says so.
         except BrokerUnavailable as outage:
             tally.outage = outage
         except Exception as error:

@@ -10,12 +10,14 @@ from kombu.transport.virtual import NotEquivalentError
 from kombu.utils.json import dumps
 
 from celery_taskq_beat.model import BROKER_TIMEOUT
-from celery_taskq_beat.publisher.failures import malformed, reason_of
+from celery_taskq_beat.publisher.failures import HeldUp, malformed, outage_of, reason_of
 from celery_taskq_beat.publisher.recorder import Parcel
 
 TIMEOUT = BROKER_TIMEOUT.total_seconds()
 # What a message that cannot be put on the wire raises.
 MALFORMED = (EncodeError, TypeError, ValueError, RecursionError)
+# A message that fails on one new connection after another may be at fault itself, by its size say.
+_SUSPECT_COPY = 3
 UNROUTABLE = "No queue is bound to the exchange {0.exchange!r} for the key {0.routing_key!r}."
 
 
@@ -33,6 +35,7 @@ class Broker:
         self._declared: set[int] = set()
         self._declared_in_batch: set[int] = set()
         self._deadline = 0.0
+        self._held_up: HeldUp | None = None
 
     def check(self, is_idle: bool) -> None:
         """Raises unless the broker would take messages. Only an idle one is worth a round trip."""
@@ -54,6 +57,11 @@ class Broker:
             except MALFORMED as error:
                 parcel.refusal = malformed(error)
                 return
+            except Exception as error:
+                if copy < _SUSPECT_COPY:
+                    raise
+                self._held_up = HeldUp(*outage_of("The transport, for one message,", error).args)
+                return
             parcel.is_confirmed = True
 
     def flush(self) -> None:
@@ -61,6 +69,8 @@ class Broker:
 
     def finish(self) -> None:
         self.flush()
+        if self._held_up:
+            raise self._held_up
 
     def _is_late(self) -> bool:
         return time.monotonic() > self._deadline

@@ -14,24 +14,31 @@ NO_RULES = Policy()
 class Ledger:
     """What was unfinished under admission's locks, and what has been admitted since."""
 
-    def __init__(
-        self,
-        policies: Mapping[str, Policy],
-        counts: Iterable[tuple[str, str, int]] = (),
-        overlapping: Mapping[int, set[Source]] | None = None,
-        holders: Mapping[tuple[str, str], Holder] | None = None,
-        locked_out: Collection[str] = (),
-    ) -> None:
+    def __init__(self, policies: Mapping[str, Policy], locked_out: Collection[str] = ()) -> None:
         self.policies = policies  # only actors that have a rule
         self.locked_out = locked_out  # actors that someone else is admitting just now
-        self._overlapping = dict(overlapping or {})
-        self._holders = dict(holders or {})
+        self._overlapping: dict[int, set[Source]] = {}
+        self._holders: dict[tuple[str, str], Holder] = {}
         self._unfinished: Counter[str] = Counter()
         self._waiting: Counter[str] = Counter()
+        self._stored: set[str] = set()
+
+    def note(
+        self,
+        counts: Iterable[tuple[str, str, int]],
+        overlapping: Mapping[int, set[Source]],
+        holders: Mapping[tuple[str, str], Holder],
+    ) -> None:
+        """Takes in a view of the stored fires. Of two views, the stricter counts."""
+        unfinished, waiting = Counter[str](), Counter[str]()
         for actor, state, count in counts:
-            self._unfinished[actor] += count
-            self._waiting[actor] += count if state != "running" else 0
-        self._stored = set(self._unfinished)
+            unfinished[actor] += count
+            waiting[actor] += count if state != "running" else 0
+        self._unfinished |= unfinished
+        self._waiting |= waiting
+        self._stored |= unfinished.keys()
+        self._overlapping |= overlapping
+        self._holders |= holders
 
     def collision(self, actor: str, *, forced: bool = False) -> Collision | None:
         policy = self.policies.get(actor, NO_RULES)
@@ -57,7 +64,8 @@ class Ledger:
 
     def holder(self, actor: str, identity_key: str | None) -> Holder | None:
         """The fire that makes a call with this key a duplicate."""
-        return self._holders.get((actor, identity_key)) if identity_key else None
+        has_window = self.policies.get(actor, NO_RULES).unique_for
+        return self._holders.get((actor, identity_key)) if identity_key and has_window else None
 
     def admit(self, fire: NewFire, now: datetime, overlap: Overlap = "allow") -> NewFire:
         """Counts the fire, and gives it back as it is to be stored."""

@@ -36,9 +36,15 @@ def insert_failed(link: Link, failed: Sequence[tuple[NewFire, str]], now: dateti
     insert_rows(link, _INSERT, (*NewFire._fields, "error"), rows, state="failed", copy=0, **times)
 
 
-def take_over(link: Link, sender: str, limit: int, *, own_too: bool) -> list[tuple[NewFire, int]]:
-    """Leases unsent fires whose lease has lapsed, and gives each with its next copy's number."""
-    rows = link.execute(link.prepared(_lapsed, own_too), {"me": sender, "most": limit}).all()
+def take_over(
+    link: Link, sender: str, limit: int, *, own: bool, lapsed: bool
+) -> list[tuple[NewFire, int]]:
+    """Leases unsent fires, and gives each with its next copy's number.
+
+    Those that nobody holds are always taken. So are the sender's `own`, and those whose lease has
+    `lapsed`, if asked for.
+    """
+    rows = link.execute(link.prepared(_takeable, own, lapsed), {"me": sender, "most": limit}).all()
     copies = {row[0]: row[-1] + 1 for row in rows}
     taken = with_heavy_payloads(link, fires, [NewFire(*row[:-1]) for row in rows])
     now = link.now()
@@ -47,12 +53,13 @@ def take_over(link: Link, sender: str, limit: int, *, own_too: bool) -> list[tup
     return [(fire, copies[fire.id]) for fire in taken]
 
 
-def _lapsed(link: Link, own_too: bool) -> Executable:
-    lapsed = fires.c.seen_at <= link.clock(-SEND_LEASE)
+def _takeable(link: Link, own: bool, lapsed: bool) -> Executable:
+    is_free = fires.c.seen_at <= link.clock(-SEND_LEASE)
+    is_free = is_free if lapsed else is_free & fires.c.sender.is_(None)
     columns = (light_payload(fires) if n == "payload" else fires.c[n] for n in NewFire._fields)
     return (
         select(*columns, fires.c.copy)
-        .where(_unsent, or_(lapsed, fires.c.sender == bindparam("me")) if own_too else lapsed)
+        .where(_unsent, or_(is_free, fires.c.sender == bindparam("me")) if own else is_free)
         .order_by(fires.c.seen_at, fires.c.id)
         .limit(bindparam("most"))
         .with_for_update(skip_locked=True)

@@ -137,7 +137,7 @@ def save(link: Link, rows: Sequence[ScheduleRow]) -> None:
     update_rows(link, schedules, (*_EDITED, "version"), [(*edited(row), 1) for row in rows])
 
 
-def delete(link: Link, schedule_id: int) -> None:
-    """Its fires stay in history."""
+def delete(link: Link, schedule_ids: Sequence[int]) -> None:
+    """Their fires stay in history."""
     for column in (schedules.c.id, backfills.c.schedule_id, skips.c.schedule_id):
-        delete_among(link, column, [schedule_id])
+        delete_among(link, column, schedule_ids)

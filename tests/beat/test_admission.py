@@ -2,6 +2,7 @@ from datetime import timedelta
 
 import pytest
 from celery import Task, chain
+from sqlalchemy import create_engine
 
 from celery_taskq_beat import (
     Actor,
@@ -20,6 +21,7 @@ from celery_taskq_beat import (
 )
 from celery_taskq_beat.rules.attempts import Outcome
 from celery_taskq_beat.runtime import Runtime
+from celery_taskq_beat.store.database import parse_url
 from celery_taskq_beat.worker.guard import Guard
 from tests.support.fires import delivery
 from tests.support.manual import START, at, events, names, slots, statements
@@ -249,3 +251,15 @@ def test_rules_that_cannot_hold_are_refused(app, tasks):
     ):
         with pytest.raises(ConfigurationError, match=words):
             call()
+
+
+@pytest.mark.parametrize("store_kind", ["postgresql", "mysql"])
+def test_a_callers_old_snapshot_lets_no_second_fire_through(beat, tasks, migrated_url):
+    handle = create_schedule("note", "@daily", overlap="skip")
+    engine = create_engine(parse_url(migrated_url), isolation_level="REPEATABLE READ")
+    with engine.connect() as connection:
+        assert handle.history(connection=connection) == []
+        handle.run_now()
+        with pytest.raises(OverlapRefused):
+            handle.run_now(connection=connection)
+    engine.dispose()

@@ -268,7 +268,7 @@ def test_relative_floors_to_the_unit(app, beat):
 
 def test_celerys_own_cleanup_entry_runs(app, beat):
     app.conf.result_expires = 3600
-    (task,) = beat.advance(days=1)
-    assert (task.actor, task.slot) == ("celery.backend_cleanup", at("04:00"))
-    assert task.options == {"expires": 12 * 3600}
-    assert [handle.owner for handle in list_schedules()] == ["code"]
+    assert beat.advance(days=1) == []
+    (handle,) = list_schedules()
+    assert (handle.actor, handle.options) == ("celery.backend_cleanup", {"expires": 12 * 3600})
+    assert [fire.slot for fire in handle.history()] == [at("04:00")]

@@ -7,8 +7,9 @@ from contextlib import closing, contextmanager
 import pytest
 import redis
 from celery import chord, group
+from kombu.transport import memory
 
-from celery_taskq_beat.publisher import BrokerUnavailable, Publisher, line
+from celery_taskq_beat.publisher import BrokerUnavailable, HeldUp, Publisher, line
 from tests.support.brokers import ScratchBroker
 from tests.support.publishing import add_job, arrived, outgoing, publish, task_ids
 from tests.support.servers import RabbitMQ, free_port, program
@@ -263,3 +264,19 @@ def test_a_blocked_rabbitmq_is_an_outage_and_gets_no_more_copies(rabbit, scratch
     wait_until(lambda: publish(publisher, *later).sent == later, "the alarm's end")
     received = arrived(scratch)
     assert [received.count(each) for each in task_ids(later)] == [1, 1]
+
+
+def test_a_message_that_another_transport_keeps_failing_holds_up_no_other(publisher, monkeypatch):
+    put = memory.Channel._put
+
+    def put_small(channel, queue, message, **options):
+        if len(message["body"]) > 1000:
+            raise OSError("too large")
+        put(channel, queue, message, **options)
+
+    monkeypatch.setattr(memory.Channel, "_put", put_small)
+    assert not isinstance(publish(publisher, outgoing("x" * 999)).outage, HeldUp)
+    small = outgoing(copy=3)
+    result = publish(publisher, outgoing("x" * 999, copy=3), small)
+    assert (result.sent, result.refused, type(result.outage)) == ([small], [], HeldUp)
+    works(publisher)
