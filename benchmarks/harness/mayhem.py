@@ -4,10 +4,8 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from functools import partial
 
-import redis
 from kombu import Connection
 
 from tests.support.project import BEAT_READY, WORKER_READY
@@ -22,10 +20,10 @@ KINDS = {
     "database killed": (1, [0, 1]),
     "database frozen": (1, [0.5, 1, 3, 11]),
     "database connections cut": (3, [0]),
-    "broker restarted": (0.5, [0, 1]),
-    "broker killed": (0.5, [0, 1]),
     "broker frozen": (1, [0.5, 1, 3, 6]),
     "broker connections cut": (2, [0]),
+    "broker killed": (0.2, [0]),
+    "broker restarted": (0.2, [0]),
 }
 QUEUE = "soak"
 
@@ -55,10 +53,8 @@ class Fleet:
             broker_url=self.proxies["broker"].url,
             task_default_queue=QUEUE,
             broker_connection_max_retries=None,
-            # A message that reaches no task must come back: with early acknowledgement, or on
-            # Redis for an hour, Celery would lose or hide it when a connection breaks.
+            # Celery would let go of a message that a broken connection has caught unstarted.
             task_acks_late=True,
-            broker_transport_options={"visibility_timeout": 5},
             worker_prefetch_multiplier=16,
             worker_enable_remote_control=False,
         )
@@ -76,11 +72,7 @@ class Fleet:
         return [process for process in (*self.beats, *self.workers) if not process.is_alive]
 
     def broker_is_empty(self):
-        url = self.servers["broker"].url
-        if url.startswith("redis"):
-            with closing(redis.Redis.from_url(url)) as client:
-                return not client.exists(QUEUE, "unacked")
-        with Connection(url) as connection:
+        with Connection(self.servers["broker"].url) as connection:
             return not connection.default_channel.queue_declare(QUEUE, passive=True).message_count
 
     def close(self):

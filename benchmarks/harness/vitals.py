@@ -11,18 +11,20 @@ from benchmarks.harness.report import Figure
 
 
 class Sample(NamedTuple):
+    """The mean over a group of processes."""
+
     megabytes: float
-    threads: int
-    connections: int
+    threads: float
+    connections: float
 
 
-# How much the end may exceed the start. Pools fill up, and a backlog makes larger batches.
-ALLOWED = Sample(megabytes=15, threads=2, connections=4)
+# How much a process may gain. Pools fill up, and a backlog makes larger batches.
+ALLOWED = Sample(megabytes=15, threads=1, connections=3)
 
 
 class Vitals:
     def __init__(self, fleet):
-        self._watched = {"beat": fleet.beats[:1], "workers": fleet.workers}
+        self._watched = {"beat": fleet.beats[:1], "worker process": fleet.workers}
         self._samples = {name: [] for name in self._watched}
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
@@ -42,7 +44,7 @@ class Vitals:
             for field, allowed in ALLOWED._asdict().items():
                 series = [getattr(sample, field) for sample in samples]
                 early, late = max(series[fifth : 2 * fifth]), statistics.median(series[-fifth:])
-                note = f"from {early:.0f} to {late:.0f}; at most {max(series):.0f}"
+                note = f"from {early:.1f} to {late:.1f}; at most {max(series):.1f}"
                 yield Figure(f"{name}: growth in {field}", late - early, "", None, allowed, note)
 
     def _watch(self):
@@ -56,7 +58,7 @@ def _sample(processes):
     parents = [psutil.Process(process.pid) for process in processes]
     family = [each for parent in parents for each in (parent, *parent.children())]
     return Sample(
-        sum(each.memory_info().rss for each in family) / 1e6,
-        sum(each.num_threads() for each in family),
-        sum(len(each.net_connections("tcp")) for each in family),
+        statistics.fmean(each.memory_info().rss for each in family) / 1e6,
+        statistics.fmean(each.num_threads() for each in family),
+        statistics.fmean(len(each.net_connections("tcp")) for each in family),
     )

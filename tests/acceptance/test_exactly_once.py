@@ -105,8 +105,8 @@ def test_one_offs_and_slots_run_once_while_beats_are_killed_again_and_again(site
     with ThreadPoolExecutor(2) as pool:
         assert set(pool.map(live_and_die, [*points, "claiming", "sent"])) == {-signal.SIGKILL}
     site.start(beats=2)
-    project.wait_for_runs(len(due), timeout=400)
-    runs = site.runs_when_quiet()
+    wait_until(lambda: not any(list_schedules("note", state="enabled")), "the last slots")
+    runs = site.runs_when_quiet(timeout=400)
 
     assert Counter((run.args[0], run.slot) for run in runs) == Counter(due)
     assert [run for run in runs if run.at < run.slot.timestamp()] == []
@@ -190,7 +190,7 @@ def test_a_disable_edit_or_delete_races_a_tick_and_stands(site, project):
             in_hand = race(*(lambda handle=handle: change(handle) for handle in handles))
         disabled, edited, _ = handles
         wait_until(lambda edited=edited: len(edited.history()) > 2 + len(in_hand[1]), "new slots")  # noqa: B023
-        assert [(each.name, each.state, list(each.args)) for each in list_schedules()] == [
+        assert [(each.name, each.state, list(each.args)) for each in list_schedules("note")] == [
             (disabled.name, "disabled", ["old"]),
             (edited.name, "enabled", ["new"]),
         ]

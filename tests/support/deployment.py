@@ -33,7 +33,7 @@ class Deployment:
 
     def runs_when_quiet(self, timeout=120):
         """Waits until no one-off is pending, every fire has ended and no copy is in the queue."""
-        wait_until(self._is_quiet, "all fires to end", timeout=timeout, interval=0.1)
+        wait_until(self._is_quiet, "all fires to end", timeout=timeout, interval=0.25)
         runs = self.project.runs()
         for run in runs:
             slot = run.headers.get(headers.SLOT)

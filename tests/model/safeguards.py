@@ -1,0 +1,100 @@
+"""Ways to break the product, one safeguard each, with the promises that then fail."""
+
+from datetime import timedelta
+from unittest.mock import ANY
+
+from sqlalchemy import true
+
+from celery_taskq_beat.rules import runs
+from celery_taskq_beat.store import due, fires, keys, load, run_rivals
+
+BREAKS = {}
+
+
+def breaks(*promises):
+    def register(break_it):
+        BREAKS[break_it.__name__] = break_it, promises
+        return break_it
+
+    return register
+
+
+def _ignore_versions(patch, of):
+    lock = due.lock
+
+    def any_version(link, queue, ids):
+        versions = lock(link, queue, ids)
+        return dict.fromkeys(versions, ANY) if queue == of else versions
+
+    patch.setattr(due, "lock", any_version)
+
+
+@breaks("twice", "change undone")
+def version_of_schedules(patch):
+    _ignore_versions(patch, "schedules")
+
+
+@breaks("lost", "ran though withdrawn")
+def version_of_one_offs(patch):
+    _ignore_versions(patch, "once")
+
+
+@breaks("lost")
+def outbox_takeover(patch):
+    patch.setattr(fires, "take_over", lambda *_, **__: [])
+
+
+@breaks("twice", "wrong history", "never ended", "lost")
+def settling_only_unsent(patch):
+    patch.setattr(fires, "_still_unsent", true())
+
+
+@breaks("twice")
+def first_copy_wins(patch):
+    among = runs._among_deliveries
+    patch.setattr(
+        runs,
+        "_among_deliveries",
+        lambda attempt, run, now: among(attempt, run._replace(winning_copy=None), now),
+    )
+
+
+@breaks("twice")
+def dropping_redeliveries(patch):
+    among = runs._among_deliveries
+    patch.setattr(
+        runs,
+        "_among_deliveries",
+        lambda *case: verdict if (verdict := among(*case)) == runs.DUPLICATE else None,
+    )
+
+
+@breaks("key used twice")
+def idempotency_key(patch):
+    patch.setattr(keys, "take", lambda *_: {})
+
+
+@breaks("overlap")
+def overlap_count(patch):
+    patch.setattr(load, "of_schedules", lambda *_: {})
+
+
+@breaks("overlap")
+def singleton_count(patch):
+    patch.setattr(load, "of_actors", lambda *_: [])
+
+
+@breaks("overlap")
+def admitting_late_fires_anew(patch):
+    patch.setattr(run_rivals, "_has_rival", lambda *_: False)
+
+
+@breaks("early")
+def due_check(patch):
+    look = due.look
+
+    def ahead(link):
+        seen = look(link)
+        return seen._replace(now=seen.now + timedelta.resolution, due=seen.due | {"once"})
+
+    patch.setattr(due, "look", ahead)
