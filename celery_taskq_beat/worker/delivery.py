@@ -179,9 +179,8 @@ class Delivery:
 
     def _twins_in(self, requests: Any) -> list[Any]:
         own = self._request
-        listed = [
-            reference() for reference in tuple(requests.data)
-        ]  # Other threads change the set.
+        # A snapshot of the weak set, which other threads change.
+        listed = [reference() for reference in tuple(requests.data)]
         return [other for other in listed if other and other is not own and other.id == own.id]
 
     def _postpone(self, verdict: rules.Verdict) -> None:

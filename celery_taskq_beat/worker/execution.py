@@ -12,6 +12,7 @@ from celery_taskq_beat.errors import StoreUnavailable
 from celery_taskq_beat.rules.attempts import Attempt, Outcome
 from celery_taskq_beat.rules.runs import UNRECORDED, Verdict
 from celery_taskq_beat.runtime import Runtime
+from celery_taskq_beat.telemetry.continuation import continued
 from celery_taskq_beat.worker import lineage
 from celery_taskq_beat.worker.access import LONGEST_CALL_SECONDS
 from celery_taskq_beat.worker.guard import Guard, verdict_without_store
@@ -45,7 +46,9 @@ def guard_of(worker: str, app: Celery | None = None) -> Guard:
     return _guards[key]
 
 
-def execute(job: Job, trace: Callable[..., Any], name: str, *message: Any) -> Report:
+def execute(
+    job: Job, trace: Callable[..., Any], name: str, task_id: str, headers: Any, *body: Any
+) -> Report:
     guard = guard_of(job.worker)
     if job.refusal:
         return refuse(guard, job.attempt, Outcome(job.refusal), job.skips_store)
@@ -55,7 +58,8 @@ def execute(job: Job, trace: Callable[..., Any], name: str, *message: Any) -> Re
         return Report(verdict)
     task = guard.runtime.app.tasks[name]
     lineage.follow(task)
-    has_failed, result, _ = traced = trace(name, *message)
+    with continued(headers):
+        has_failed, result, _ = traced = trace(name, task_id, headers, *body)
     raised = exception_in(result) if has_failed else None
     outcome = outcome_of(raised, guard.runtime.settings, guard.now(), can_requeue=task.acks_late)
     outcome = outcome._replace(started_at=started_at)
