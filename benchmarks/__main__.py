@@ -1,6 +1,6 @@
-"""Runs every topic, with RedBeat's burst measured once for all of them."""
+"""Runs every topic but the soak, with RedBeat's burst measured once for all of them."""
 
-from benchmarks import burst, factories, once, overlap, scaling, tenants
+from benchmarks import burst, factories, guard, importing, once, overlap, pages, scaling, tenants
 from benchmarks.harness.report import main
 
-main(burst, once, tenants, factories, overlap, scaling)
+main(burst, once, tenants, factories, overlap, scaling, guard, pages, importing)

@@ -39,7 +39,9 @@ def main(*topics):
     options = _parser(topics).parse_args()
     results = {}
     for topic in topics:
-        name = Path(topic.__file__).stem
+        name = _name_of(topic)
+        if name not in getattr(options, "topics", [name]):
+            continue
         sizes = {size: max(1, round(usual * options.scale)) for size, usual in topic.SIZES.items()}
         given = {key: value for key, value in vars(options).items() if value is not None}
         chosen = sizes | given
@@ -49,11 +51,11 @@ def main(*topics):
             width = max(len(figure.name) for figure in figures)
             print(f"\n{name}: " + ", ".join(f"{size} {chosen[size]:,}" for size in sizes))
             print("\n".join(figure.line(width).rstrip() for figure in figures), flush=True)
-    document = json.dumps({"machine": _machine(), "topics": results}, indent=2)
+        document = json.dumps({"machine": _machine(), "topics": results}, indent=2)
+        if options.json not in (None, "-"):  # After each topic, so that a failure loses only one.
+            Path(options.json).write_text(document + "\n")
     if options.json == "-":
         print(document)
-    elif options.json:
-        Path(options.json).write_text(document + "\n")
 
 
 def progress(text):
@@ -68,12 +70,19 @@ def _parser(topics):
     add("--repeats", type=int, default=3, help="runs of each timing; the median counts")
     add("--peer-repeats", type=int, default=1, help="the same for peers, which take longer")
     add("--loglevel", default="WARNING", type=str.upper, help="of every beat, once it is ready")
+    if len(topics) > 1:
+        names = [_name_of(topic) for topic in topics]
+        add("--topics", nargs="+", choices=names, default=names)
     for size, usual in {k: v for topic in topics for k, v in topic.SIZES.items()}.items():
         add(f"--{size.replace('_', '-')}", type=int, help=f"default {usual:,}")
     for topic in topics:
         if hasattr(topic, "add_options"):
             topic.add_options(parser)
     return parser
+
+
+def _name_of(topic):
+    return Path(topic.__file__).stem
 
 
 def _machine():

@@ -135,11 +135,7 @@ class Stage:
                 started = [self.start_beat()[0] for _ in range(beats)]
                 for beat in started:
                     stack.callback(beat.terminate)
-                try:
-                    seconds = self.time_burst(slot, due).seconds
-                except TooLate:  # Let it pass, so that none of it is left for the next try.
-                    wait_until(lambda: self.queued() >= due, "the late burst", timeout=600)
-                    raise
+                seconds = self.time_burst(slot, due).seconds
                 return Sent(seconds, max(map(peak_megabytes, started)))
 
         return with_enough_lead(run, 2 + beats + due * 0.00015)

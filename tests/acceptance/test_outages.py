@@ -28,6 +28,7 @@ app.conf.beat_schedule = {
 """
 
 
+@pytest.mark.timeout(400)  # RabbitMQ starts twice, and slowly on a busy machine.
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("store_kind", ["postgresql"])
 def test_beat_rides_out_the_broker(project, app, migrated_url, own_server, broker_kind, fault):

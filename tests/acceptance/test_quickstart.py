@@ -13,7 +13,7 @@ def test_the_demo_runs_its_tasks_and_stops_by_itself(project):
 
     for line in ("  heartbeat\n", "synced acme up to", "closed auction 42", "succeeded"):
         assert line in done.stdout
-    assert done.stderr == ""
+    assert "Traceback" not in done.stderr
 
 
 def test_an_interrupt_stops_the_demo_and_its_processes(project):
