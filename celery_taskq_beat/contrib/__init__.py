@@ -1,0 +1,1 @@
+"""Fits the store into Django projects and into users' own Alembic environments."""

@@ -1,0 +1,164 @@
+import json
+import pickle
+import secrets
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from sqlalchemy import inspect, make_url
+
+from celery_taskq_beat import ConfigurationError
+from celery_taskq_beat.contrib.django import DatabaseUrl
+from celery_taskq_beat.store.database import parse_url
+from tests.support import services
+from tests.support.databases import execute, plain_engine
+
+SITE = Path(__file__).with_name("django_site")
+ODD = "p@ss:w/ord?#%41 &é+"
+NEW_YORK = {"TIME_ZONE": "America/New_York"}
+
+
+def entry_of(url, **more):
+    """The entry of DATABASES for a URL."""
+    url = make_url(url)
+    backend = url.get_backend_name().replace("sqlite", "sqlite3")
+    found = {"USER": url.username, "PASSWORD": url.password, "HOST": url.host, "PORT": url.port}
+    given = {name: value for name, value in found.items() if value}
+    given |= {"OPTIONS": {"charset": "utf8mb4"}} if backend == "mysql" else {}
+    return {"ENGINE": f"django.db.backends.{backend}", "NAME": url.database, **given, **more}
+
+
+def run_on_site(project, database, *arguments, check=True, **settings):
+    site = {"DATABASES": {"default": database}, "pymysql": True, **settings}
+    project.env |= {"SITE": json.dumps(site), "DJANGO_SETTINGS_MODULE": "site_settings"}
+    start = f"import sys; sys.path.append({str(SITE)!r}); import django.core.management as m"
+    return project.run("-c", f"{start}; m.execute_from_command_line()", *arguments, check=check)
+
+
+@pytest.mark.parametrize(
+    ("store_kind", "database", "settings", "arguments"),
+    [
+        ("sqlite", {}, {"USE_TZ": True}, []),
+        ("sqlite", {"TEST": {"NAME": "test.sqlite3"}}, {"USE_TZ": False, **NEW_YORK}, []),
+        ("postgresql", {}, {"USE_TZ": False, **NEW_YORK}, []),
+        ("postgresql", {"OPTIONS": {"server_side_binding": True}, **NEW_YORK}, {}, []),
+        ("postgresql", {}, {"USE_TZ": True}, ["--parallel=2"]),
+        ("mysql", {}, {"USE_TZ": False, **NEW_YORK}, []),
+        ("mysql", NEW_YORK, {"USE_TZ": True, "pymysql": False}, []),
+    ],
+    ids=["memory", "file", "postgresql-naive", "postgresql-zoned", "parallel", "mysql", "client"],
+)
+def test_djangos_test_runner(project, store_url, database, settings, arguments):
+    if settings.get("pymysql") is False and not find_spec("MySQLdb"):
+        pytest.skip("mysqlclient is not installed.")
+    if make_url(store_url).get_backend_name() == "postgresql" and behind_a_pooler():
+        pytest.skip("Django cannot drop its test database through a pooler.")
+    entry = entry_of(store_url, **database)
+    settings = {"USE_TZ": True, **settings}
+    done = run_on_site(project, entry, "test", "shop.checks", "--noinput", *arguments, **settings)
+    assert "Ran 13 tests" in done.stderr
+    assert inspect(plain_engine(store_url)).get_table_names() == [], "the real database was used"
+
+
+def behind_a_pooler():
+    return services.admin_url_of("postgresql") != services.url_of("postgresql")
+
+
+@pytest.mark.parametrize("store_kind", ["mysql"])
+def test_a_character_set_that_garbles_names_is_refused(project, migrated_url):
+    entry = entry_of(migrated_url, OPTIONS={"charset": "latin1"})
+    call = "from django.db import connection as c; import celery_taskq_beat as t"
+    call += "; t.cancel_scheduled('k', connection=c)"
+    done = run_on_site(project, entry, "shell", "-c", call, check=False)
+    assert "Add 'charset': 'utf8mb4'" in done.stderr
+
+
+def url_for(engine, **entry):
+    given = DatabaseUrl({"ENGINE": f"django.db.backends.{engine}", "NAME": "shop", **entry})
+    return parse_url(given.render_as_string(hide_password=False))
+
+
+def reached_with(url):
+    """What the driver is told."""
+    arguments = url.get_dialect()().create_connect_args(url)[1]
+    return {name: value for name, value in arguments.items() if name != "client_flag"}
+
+
+@pytest.mark.parametrize(
+    ("entry", "expected"),
+    [
+        ({"HOST": "", "PORT": "", "USER": ""}, {}),
+        (
+            {"USER": "me@corp", "PASSWORD": ODD, "HOST": "::1", "PORT": 6432},
+            {"user": "me@corp", "password": ODD, "host": "::1", "port": 6432},
+        ),
+        ({"PASSWORD": ODD}, {"password": ODD}),
+        ({"HOST": "/cloudsql/a:b:c"}, {"host": "/cloudsql/a:b:c"}),
+        ({"HOST": "/run/pg", "PORT": "5433"}, {"host": "/run/pg", "port": "5433"}),
+        ({"HOST": "a,b", "PORT": "1,2"}, {"host": "a,b", "port": "1,2"}),
+        (
+            {"OPTIONS": {"sslmode": "verify-full", "sslrootcert": Path("/a b.crt"), "pool": True}},
+            {"sslmode": "verify-full", "sslrootcert": "/a b.crt"},
+        ),
+        (
+            {"OPTIONS": {"options": "-c search_path=app", "assume_role": "the owner"}},
+            {"options": r"-c search_path=app -c role=the\ owner"},
+        ),
+    ],
+)
+def test_postgresql_is_reached_as_django_reaches_it(entry, expected):
+    found = reached_with(url_for("postgresql", **entry))
+    assert {name: str(value) for name, value in found.items()} == {
+        name: str(value) for name, value in {"dbname": "shop", **expected}.items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("entry", "expected"),
+    [
+        ({"HOST": "/run/my.sock"}, {"unix_socket": "/run/my.sock"}),
+        ({"OPTIONS": {"ssl": {"ca": "/ca.pem"}, "charset": "utf8"}}, {"ssl": {"ca": "/ca.pem"}}),
+        ({"USER": "a", "OPTIONS": {"user": "b", "ssl_disabled": False}}, {"user": "b"}),
+        ({"OPTIONS": {"read_default_file": "/my.cnf"}}, {"read_default_file": "/my.cnf"}),
+    ],
+)
+def test_mysql_is_reached_as_django_reaches_it(entry, expected, monkeypatch):
+    monkeypatch.setitem(sys.modules, "MySQLdb", pytest.importorskip("pymysql"))
+    assert reached_with(url_for("mysql", **entry)) == {"database": "shop", **expected}
+
+
+@pytest.mark.parametrize("store_kind", ["mysql"])
+def test_an_odd_password_logs_in(store_url):
+    account = {"user": f"taskq_{secrets.token_hex(4)}", "password": ODD.replace("é", "")}
+    name = make_url(store_url).database
+    entry = entry_of(store_url, USER=account["user"], PASSWORD=account["password"])
+    execute(store_url, "CREATE USER :user@'%' IDENTIFIED BY :password", account)
+    try:
+        execute(store_url, f"GRANT SELECT ON {name}.* TO :user@'%'", account)
+        url = DatabaseUrl(entry).render_as_string(hide_password=False)
+        assert execute(url, "SELECT DATABASE()") == [(name,)]
+    finally:
+        execute(store_url, "DROP USER :user@'%'", account)
+
+
+def test_the_setting_hides_its_password_and_survives_pickling():
+    url = DatabaseUrl({"ENGINE": "django.contrib.gis.db.backends.postgis", "PASSWORD": "hunter2"})
+    assert "hunter2" not in f"{url} {url!r} {url.render_as_string()}"
+    assert "hunter2" in pickle.loads(pickle.dumps(url)).render_as_string(hide_password=False)
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ({"default": {"ENGINE": "django.db.backends.sqlite3"}}, "one entry of DATABASES"),
+        ({"ENGINE": "django.db.backends.oracle"}, "oracle"),
+        ({"ENGINE": "django.db.backends.mysql", "PORT": "abc"}, "PORT 'abc'"),
+        ({"ENGINE": "django.db.backends.mysql", "OPTIONS": {"ssl": object()}}, "connect_args"),
+        ({"ENGINE": "django.db.backends.sqlite3", "NAME": "file:a?mode=ro"}, "URI"),
+        ({"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}, "nothing would last"),
+    ],
+)
+def test_what_cannot_be_a_store_is_refused(entry, message):
+    with pytest.raises(ConfigurationError, match=message):
+        parse_url(DatabaseUrl(entry).render_as_string(hide_password=False))
