@@ -13,16 +13,18 @@ from celery_taskq_beat.store.schedules import COLUMNS, STATES
 from celery_taskq_beat.store.tables import schedules
 
 MOST_ACTORS = 200
+_FEW = 1000
 
 _c = schedules.c
 _SHOWN = select(*(null().label(name) if name == "payload" else _c[name] for name in COLUMNS))
-# The terms that `STATES` lacks here let the database use an index.
+_HAS_STRIKES = _c.consecutive_failures > literal_column("0")  # A parameter misses the index.
+_NEVER_DUE = ("disabled", "finished", "retired")
 FILTERS: dict[str, ColumnElement[bool]] = {
     "enabled": STATES["enabled"],
-    "failing": and_(_c.consecutive_failures > literal_column("0"), ~_c.retired),
+    "failing": and_(_HAS_STRIKES, ~_c.retired),
     "disabled": STATES["disabled"],
     "finished": STATES["finished"],
-    "retired": and_(STATES["retired"], _c.declaration.is_not(None)),
+    "retired": STATES["retired"],
 }
 
 
@@ -52,36 +54,59 @@ def page(
 
     No index serves text or tags, so they are looked for in only `reach` rows of each part.
     """
-    indexed = [FILTERS[wanted.state]] if wanted.state else []
-    indexed += [_c.actor == wanted.actor] if wanted.actor else []
-    reach = reach if wanted.text or wanted.tag else None
-    parts = _parts_after(link, after)
-    bound = {"after_first": after.due_at, "after_second": after.id} if after else {}
-
-    def read(query: Any, most: int) -> list[ScheduleRow]:
-        return [ScheduleRow(*row) for row in link.execute(query.limit(most), bound).all()]
-
-    rows: list[ScheduleRow] = []
-    is_complete = True
-    for part in parts:
-        query = ordered = _SHOWN.where(part, *indexed).order_by(_c.due_at, _c.id)
-        source: Any = schedules
-        if reach:
-            source = ordered.limit(reach).subquery()
-            query = select(source).order_by(source.c.due_at, source.c.id)
-        rows += read(query.where(*_matching(source, wanted)), limit - len(rows))
-        if len(rows) == limit:
-            break
-        if reach and is_complete:
-            beyond = ordered.with_only_columns(_c.id).offset(reach).limit(1)
-            is_complete = link.execute(beyond, bound).first() is None
+    search = _Search(link, wanted, after)
+    if (wanted.actor or wanted.state == "failing") and search.has_few_candidates():
+        return search.by_sorting(limit), True
+    rows, is_complete = search.by_walking(limit, reach if wanted.text or wanted.tag else None)
     if not is_complete and wanted.text:
-        query = _SHOWN.where(_by_identity(wanted.text, actors), or_(*parts), *indexed)
-        # This order has no index, which leaves the database free to use that of the names.
-        query = query.order_by(_c.due_at.is_(None), _c.due_at, _c.id)
-        rows += read(query.where(*_matching(schedules, wanted)), limit)
+        rows += search.by_sorting(limit, _by_identity(wanted.text, actors))
         rows = sorted({row.id: row for row in rows}.values(), key=_order)[:limit]
     return rows, is_complete
+
+
+class _Search:
+    def __init__(self, link: Link, wanted: Wanted, after: Position | None) -> None:
+        self._link = link
+        self._wanted = wanted
+        self._indexed = [FILTERS[wanted.state]] if wanted.state else []
+        self._indexed += [_c.actor == wanted.actor] if wanted.actor else []
+        self._parts = _parts_after(link, after)
+        if wanted.state in _NEVER_DUE:
+            self._parts = self._parts[-1:]
+        self._bound = {"after_first": after.due_at, "after_second": after.id} if after else {}
+
+    def has_few_candidates(self) -> bool:
+        actor = self._wanted.actor
+        return not self._exceeds(_SHOWN.where(_c.actor == actor if actor else _HAS_STRIKES), _FEW)
+
+    def by_walking(self, limit: int, reach: int | None) -> tuple[list[ScheduleRow], bool]:
+        """Follows the index of next fires, which is quick where many rows match."""
+        rows: list[ScheduleRow] = []
+        is_complete = True
+        for part in self._parts:
+            query = ordered = _SHOWN.where(part, *self._indexed).order_by(_c.due_at, _c.id)
+            source: Any = schedules
+            if reach:
+                source = ordered.limit(reach).subquery()
+                query = select(source).order_by(source.c.due_at, source.c.id)
+            rows += self._read(query, source, limit - len(rows))
+            if len(rows) == limit:
+                break
+            is_complete = is_complete and not (reach and self._exceeds(ordered, reach))
+        return rows, is_complete
+
+    def by_sorting(self, limit: int, *conditions: ColumnElement[bool]) -> list[ScheduleRow]:
+        """No index has this order, so the database uses that of the conditions instead."""
+        query = _SHOWN.where(or_(*self._parts).is_(True), *self._indexed, *conditions)
+        return self._read(query.order_by(_c.due_at.is_(None), _c.due_at, _c.id), schedules, limit)
+
+    def _read(self, query: Any, source: Any, limit: int) -> list[ScheduleRow]:
+        query = query.where(*_matching(source, self._wanted)).limit(limit)
+        return [ScheduleRow(*row) for row in self._link.execute(query, self._bound).all()]
+
+    def _exceeds(self, query: Any, count: int) -> bool:
+        beyond = query.with_only_columns(_c.id).offset(count).limit(1)
+        return self._link.execute(beyond, self._bound).first() is not None
 
 
 def _parts_after(link: Link, after: Position | None) -> list[ColumnElement[bool]]:

@@ -38,7 +38,7 @@ def test_paging_gives_each_once_by_next_fire(operator, task):
     handles.sort(key=lambda it: (not it.enabled, it.next_fire_at, it.id))
 
     assert walk(operator) == [it.id for it in handles]
-    assert walk(operator, q="BILL") == [it.id for it in handles]
+    assert walk(operator, q="BILL") == walk(operator, actor="bill") == [it.id for it in handles]
     assert walk(operator, tag="p1") == [it.id for it in handles if it.tags == ("p1",)]
     assert walk(operator, state="disabled") == [it.id for it in handles if not it.enabled]
 
