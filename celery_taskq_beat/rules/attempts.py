@@ -11,7 +11,7 @@ from celery_taskq_beat.values import MAX_COUNT
 
 # Names the one task that the other headers are meant for, as tasks may hand theirs to children.
 BINDING = "taskq_task"
-# On a message that a worker has put back, because another run is in its way.
+# On a message that a worker has put back.
 POSTPONED = "taskq_postponed"
 
 _FIRE_ID = re.compile(r"[\w-]{1,36}", re.ASCII)
@@ -42,8 +42,9 @@ class Attempt(NamedTuple):
     retries: int
     token: str  # tells this delivery from any other
     member: Member | None = None
-    # "behind": another run was in its way. "blind": since then the store has been out of reach.
+    # Why it was put back: "behind" another run, or "blind" with the store out of reach.
     postponed: Literal["behind", "blind"] | None = None
+    is_redelivered: bool = False  # as far as the broker tells
 
 
 class Outcome(NamedTuple):

@@ -34,7 +34,8 @@ FINISHED = Verdict("drop", "this attempt has already ended")
 ALIVE = Verdict("wait", "an earlier delivery is still running")
 BEHIND = Verdict("wait", "a fire that it must not overlap is unfinished")
 BUSY = Verdict("wait", "the store is busy")
-BLIND = Verdict("wait", "another run was in its way, and the store is out of reach")
+BLIND = Verdict("wait", "it may be a duplicate, and the store is out of reach")
+SETTLING = Verdict("wait", "other workers may not have told yet what they ran during the outage")
 UNRECORDED = Verdict("run", "the store is out of reach or has no such fire")
 
 
@@ -75,6 +76,12 @@ def safely_within(pending_timeout: timedelta) -> timedelta:
     return pending_timeout - min(pending_timeout / 2, timedelta(minutes=1))
 
 
+def without_store(attempt: Attempt, *, is_shared: bool) -> Verdict:
+    """A first delivery runs. A likely duplicate waits, unless the store may never be in reach."""
+    is_suspect = is_shared and (attempt.copy > 1 or attempt.is_redelivered)
+    return BLIND if attempt.postponed or is_suspect else UNRECORDED
+
+
 def judge(attempt: Attempt, case: Case, pending_timeout: timedelta) -> Verdict:
     fire, member = case.fire, attempt.member
     if member is None and case.ends_reached is not None:
@@ -101,9 +108,7 @@ def _among_deliveries(attempt: Attempt, run: Run, now: datetime) -> Verdict | No
     if attempt.retries != run.retries:
         return FINISHED if attempt.retries < run.retries else None
     if run.state == "running":
-        # Just after an outage, a live worker may not have renewed its lease yet.
-        has_lapsed = run.seen_at < now - RUN_LEASE and attempt.postponed != "blind"
-        return None if has_lapsed else ALIVE
+        return None if run.seen_at < now - RUN_LEASE else ALIVE
     return FINISHED if run.state in ENDED else None
 
 

@@ -15,7 +15,7 @@ def lock_schedule(link: Link, schedule_id: int | None) -> Overlap:
     if schedule_id is None:
         return "allow"
     query = select(schedules.c.overlap).where(schedules.c.id == schedule_id).with_for_update()
-    return link.execute(query).scalar() or "allow"
+    return link.execute(query).scalar() or "buffer_all"  # Deleted: the strictest that drops none.
 
 
 def in_schedule(link: Link, fire_id: str, schedule_id: int | None, timeout: timedelta) -> bool:

@@ -11,6 +11,7 @@ from celery.worker import state
 from celery.worker.request import Request
 from kombu.serialization import registry
 
+from celery_taskq_beat.model import RUN_RENEWAL
 from celery_taskq_beat.rules import runs as rules
 from celery_taskq_beat.rules.attempts import (
     POSTPONED,
@@ -32,6 +33,8 @@ from celery_taskq_beat.worker.outcomes import describe
 logger = logging.getLogger(__name__)
 
 WAIT_SECONDS = 2
+# A run that began unclaimed is claimed at its first renewal, which is at most two rounds away.
+SETTLING_SECONDS = 2 * RUN_RENEWAL.total_seconds()
 
 
 class Delivery:
@@ -92,7 +95,13 @@ class Delivery:
             options["timeout"] or pool.options.get("timeout"),
         )
         limit = min(filter(None, limits), default=None)
-        job = Job(self._consumer.hostname, self._attempt, self._refusal, self._is_spared(), limit)
+        job = Job(
+            self._consumer.hostname,
+            self._attempt,
+            self._refusal,
+            self._keeper.store_is_silent,
+            limit,
+        )
         options |= {
             "accept_callback": self._on_accepted,
             "callback": self._on_report,
@@ -105,15 +114,11 @@ class Delivery:
     def _execute_here(self, job: Job, *args: Any) -> Report:
         try:
             # It may have waited in the pool's queue since `job` was made.
-            job = job._replace(skips_store=self._is_spared())
+            job = job._replace(skips_store=self._keeper.store_is_silent)
             return execute(job, *args)
         except Exception as error:  # These pools call nobody back.
             self._settle_after(error)
             raise
-
-    def _is_spared(self) -> bool:
-        is_redelivered = self._request.delivery_info.get("redelivered")
-        return self._keeper.spares(self._attempt, is_redelivered=is_redelivered)
 
     def _on_accepted(self, pid: int, accepted_at: float) -> None:
         if not self._is_settled:
@@ -186,13 +191,15 @@ class Delivery:
     def _postpone(self, verdict: rules.Verdict) -> None:
         """Sends the message again with a countdown, as a retry would, and frees its place."""
         request, context = self._request, self._request._context
-        mark = {rules.BUSY: self._attempt.postponed, rules.BLIND: "blind"}.get(verdict, "behind")
+        mark = "blind" if verdict == rules.BLIND else "behind"
+        if verdict == rules.BUSY and not self._attempt.is_redelivered:
+            mark = self._attempt.postponed or ""
         options = request.task.signature_from_request(context).options | {
             "headers": {**(context.headers or {}), POSTPONED: mark},
             "serializer": registry.type_to_name[request.message.content_type],
             "argsrepr": request.argsrepr,
             "kwargsrepr": request.kwargsrepr,
-            "countdown": WAIT_SECONDS,
+            "countdown": SETTLING_SECONDS if verdict == rules.SETTLING else WAIT_SECONDS,
         }
         try:
             request.app.send_task(request.type, request.args, request.kwargs, **options)

@@ -15,7 +15,7 @@ from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.telemetry.continuation import continued
 from celery_taskq_beat.worker import lineage
 from celery_taskq_beat.worker.access import LONGEST_CALL_SECONDS
-from celery_taskq_beat.worker.guard import Guard, verdict_without_store
+from celery_taskq_beat.worker.guard import Guard
 from celery_taskq_beat.worker.outcomes import outcome_of
 
 Refusal = Literal["expired", "revoked"]
@@ -53,9 +53,9 @@ def execute(
     if job.refusal:
         return refuse(guard, job.attempt, Outcome(job.refusal), job.skips_store)
     started_at = guard.now()
-    verdict = UNRECORDED if job.skips_store else guard.start(job.attempt)
+    verdict = guard.without_store(job.attempt) if job.skips_store else guard.start(job.attempt)
     if verdict.action != "run":
-        return Report(verdict)
+        return Report(verdict, store_is_silent=not job.skips_store and guard.access.is_silent)
     task = guard.runtime.app.tasks[name]
     lineage.follow(task)
     with continued(headers):
@@ -76,9 +76,9 @@ def execute(
 def refuse(guard: Guard, attempt: Attempt, outcome: Outcome, skips_store: bool) -> Report:
     """Records that a task cannot run. A verdict to run means that this delivery may say so."""
     try:
-        verdict = UNRECORDED if skips_store else guard.finish(attempt, outcome)
+        verdict = guard.without_store(attempt) if skips_store else guard.finish(attempt, outcome)
     except StoreUnavailable as error:
-        verdict = verdict_without_store(attempt, error)
+        verdict = guard.without_store(attempt, error)
     unrecorded = outcome if verdict == UNRECORDED else None
     return Report(verdict, None, unrecorded, not skips_store and guard.access.is_silent)
 

@@ -18,12 +18,6 @@ from celery_taskq_beat.values import MAX_NAME_LENGTH
 from celery_taskq_beat.worker.access import TIMEOUT_SECONDS, Access, StoreBusy
 
 
-def verdict_without_store(attempt: Attempt, error: StoreUnavailable) -> Verdict:
-    if isinstance(error, StoreBusy):
-        return rules.BUSY
-    return rules.BLIND if attempt.postponed else UNRECORDED
-
-
 class Guard:
     """One process's guard. Every method is safe to call again after a failure."""
 
@@ -38,7 +32,12 @@ class Guard:
         try:
             return self.access.call(partial(self._start, attempt))
         except StoreUnavailable as error:
-            return verdict_without_store(attempt, error)
+            return self.without_store(attempt, error)
+
+    def without_store(self, attempt: Attempt, error: StoreUnavailable | None = None) -> Verdict:
+        if isinstance(error, StoreBusy):
+            return rules.BUSY
+        return rules.without_store(attempt, is_shared=self.runtime.is_shared)
 
     def finish(self, attempt: Attempt, outcome: Outcome) -> Verdict:
         """Records the end of an attempt, claimed or not. Raises `StoreUnavailable`.
@@ -60,6 +59,10 @@ class Guard:
         self.access.database.close()
 
     def _start(self, attempt: Attempt, database: Database) -> Verdict:
+        if attempt.postponed == "blind":
+            with database.connect() as link:
+                link.now()
+            return rules.SETTLING
         if not attempt.member:
             with database.connect() as link:
                 if run_claims.take(link, attempt, self._worker, self._pending_timeout):
@@ -74,7 +77,7 @@ class Guard:
         is_singleton = admission.policy_of(self.runtime.app, case.actor).singleton
         with database.transaction() as link:
             overlap = run_rivals.lock_schedule(link, case.schedule_id)
-            if is_singleton:
+            if is_singleton or overlap != "allow":  # A deleted schedule has no row to lock.
                 actors.lock(link, [case.actor])
             if not (case := run_claims.examine(link, attempt)):
                 return UNRECORDED

@@ -45,10 +45,10 @@ class Keeper:
     def hold(self, attempt: Attempt) -> None:
         self._held[attempt.token] = attempt
 
-    def spares(self, attempt: Attempt, *, is_redelivered: bool = False) -> bool:
-        """While the store is silent, only what may well be a duplicate waits for it."""
-        is_suspect = attempt.copy > 1 or attempt.postponed or is_redelivered
-        return self.guard.access.is_silent and not is_suspect
+    @property
+    def store_is_silent(self) -> bool:
+        """While it is, tasks do not wait for the store: this thread watches for its return."""
+        return self.guard.access.is_silent
 
     def take_over(self, attempt: Attempt, report: Report) -> None:
         """The pool is done with the attempt."""
@@ -75,7 +75,8 @@ class Keeper:
 
     def step(self) -> None:
         """Does the next thing that is due. Raises `StoreUnavailable`."""
-        if self.guard.access.is_silent and not self.guard.access.probe():
+        if self.store_is_silent and not self.guard.access.probe():
+            self._held_before, self._renew_at = set(self._held.copy()), 0.0
             raise StoreUnavailable(f"The store at {self.guard.access.database} does not answer.")
         if self.guard.runtime.monotonic() >= self._renew_at:
             self._renew()

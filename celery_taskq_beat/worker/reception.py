@@ -69,7 +69,7 @@ class Reception:
         runtime = self.keeper.guard.runtime
         outcome = Outcome("failed", describe(error, runtime.settings))
         guard = Guard(runtime, self.consumer.hostname)
-        report = refuse(guard, attempt, outcome, self.keeper.spares(attempt))
+        report = refuse(guard, attempt, outcome, self.keeper.store_is_silent)
         guard.close()
         if report.verdict.action == "drop":
             message.ack_log_error(logger, self.consumer.connection_errors)
@@ -101,4 +101,5 @@ def _attempt_in(request: Any) -> Attempt | None:
             )
     elif (attempt := attempt_of(headers, request.id, retries)) and not bound_task(headers):
         headers.update(binding(attempt.fire_id, request.id))
-    return attempt and attempt._replace(postponed=postponed)
+    is_redelivered = bool(request.delivery_info.get("redelivered"))
+    return attempt and attempt._replace(postponed=postponed, is_redelivered=is_redelivered)

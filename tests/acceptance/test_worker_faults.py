@@ -141,6 +141,7 @@ def test_without_the_store_tasks_run_and_are_recorded_after(
     site.project.worker(pool=pool)
     getattr(proxy, fault)()
     site.wait_for_result(first := site.fire("add"), "SUCCESS")
+    site.send(first, 2)
     # Waiting out the store for each of these would take minutes.
     fires = [first, *(site.fire("add") for _ in range(100))]
     site.project.wait_for_runs(len(fires), timeout=30)
@@ -150,7 +151,7 @@ def test_without_the_store_tasks_run_and_are_recorded_after(
     proxy.resume()
     assert all(site.wait_for(fire, "succeeded") for fire in fires)
     assert site.row(first).finished_at < resumed_at
-    site.wait_for_drops(site.send(first, 2).task_id)
+    site.wait_for_drops(first.task_id)
     assert len(site.project.runs()) == len(fires)
 
 

@@ -295,6 +295,13 @@ def test_what_turns_up_late_is_admitted_anew(world, history, actor, source, over
         world.running(late, retries=retries)
 
 
+def test_a_late_slot_of_a_deleted_schedule_waits_its_turn(world):
+    late = world.add(source="schedule", schedule_id=404)
+    world.clock.advance(hours=2)
+    world.running(world.add(source="schedule", schedule_id=404))
+    assert world.start(delivery(late)) == "wait"
+
+
 def test_late_fires_take_turns(world):
     fires = [world.add("lonely") for _ in range(4)]
     world.clock.advance(hours=2)
@@ -346,7 +353,8 @@ def test_a_store_without_tables_lets_tasks_run_and_a_missing_file_is_not_made(
     app.conf.taskq_url = store_url
     with closing(Guard(Runtime.of(app), "w")) as guard:
         assert guard.start(delivery(new_fire())) == rules.UNRECORDED
-        assert guard.start(delivery(new_fire())._replace(postponed="behind")) == rules.BLIND
+        for doubt in ({"postponed": "behind"}, {"copy": 2}, {"is_redelivered": True}):
+            assert guard.start(delivery(new_fire())._replace(**doubt)) == rules.BLIND
     assert not list(tmp_path.iterdir())
 
 

@@ -13,11 +13,12 @@ from tests.support.fires import Outbox
 from tests.support.project import Project
 from tests.support.waiting import wait_until
 
-# A shorter wait than the product's, which a test would only sit out.
+# Shorter waits than the product's, which a test would only sit out.
 HURRY = """
 from celery_taskq_beat.worker import delivery
 
 delivery.WAIT_SECONDS = 0.3
+delivery.SETTLING_SECONDS = 3
 """
 TASKS = Path(__file__).with_name("worker_tasks.py").read_text()
 
