@@ -26,6 +26,20 @@ def test_the_short_name_needs_no_setting(project):
     assert "Traceback" not in beat.log
 
 
+def test_beat_needs_none_of_the_extras(project):
+    extras = "redis hiredis psycopg pymysql cryptography ephem greenlet opentelemetry starlette"
+    unneeded = [*extras.split(), "jinja2", "django", "pydantic", "gevent", "psutil", "pytest"]
+    hide = f"import sys; sys.modules.update(dict.fromkeys({unneeded}))"
+    project.write(EVERY_SECOND)
+
+    run_celery = "from celery.__main__ import main; main()"
+    beat = project.spawn(
+        "beat", "-c", f"{hide}; {run_celery}", "-A", "proj", "beat", "-Staskq", "-lINFO"
+    )
+
+    beat.wait_for_log("cron fired")
+
+
 def test_the_scheduler_can_be_chosen_in_the_settings(project):
     project.write(EVERY_SECOND, beat_scheduler="celery_taskq_beat.Scheduler")
 
