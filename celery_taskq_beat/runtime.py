@@ -69,6 +69,8 @@ class Runtime:
         return runtime
 
     def install(self) -> "Runtime":
+        if replaced := getattr(self.app, _ATTRIBUTE, None):
+            replaced.database.close()
         setattr(self.app, _ATTRIBUTE, self)
         return self
 

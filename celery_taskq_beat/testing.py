@@ -199,7 +199,6 @@ class ManualBeat:
 
     def _start(self) -> Beat:
         self.app.loader.import_default_modules()
-        self._runtime.database.close()
         self._runtime = Runtime(self.app, url=self._url, clock=self.clock).install()
         self._beat = Beat(self._runtime, self._runtime.database, self._recorder)
         return self._beat

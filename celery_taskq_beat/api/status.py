@@ -201,7 +201,7 @@ def _is_blocked(
     policy = policy._replace(max_pending=caps.get(actor, policy.max_pending))
     if not policy.singleton and policy.max_pending is None:
         return False
-    counts = load.of_actors(link, [actor], runtime.settings.pending_timeout)
+    ledger = Ledger({actor: policy})
+    ledger.note(load.of_actors(link, [actor], runtime.settings.pending_timeout), {}, {})
     # A queue that moves has room for a moment, between one fire's end and the next tick.
-    is_full = Ledger({actor: policy}, counts).collision(actor)
-    return bool(is_full) or health.has_moved(link, actor, cutoff)
+    return bool(ledger.collision(actor)) or health.has_moved(link, actor, cutoff)

@@ -5,13 +5,13 @@ the app's pool, with no timeout or confirm. The app's result backend would subsc
 id, for good, and would retry for minutes when its server is down.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from celery import Celery
-from celery.backends.redis import RedisBackend
 from celery.backends.rpc import RPCBackend
 from celery.exceptions import CeleryError
 from celery.local import Proxy
@@ -57,7 +57,8 @@ def _quiet_backend(app: Celery) -> Any:
     backend.add_pending_result = backend.remove_pending_result = _ignore
     if isinstance(backend, RPCBackend):
         backend.on_task_call = _ignore
-    if isinstance(backend, RedisBackend):
+    redis = sys.modules.get("celery.backends.redis")  # Importing it would need redis-py.
+    if redis and isinstance(backend, redis.RedisBackend):
         backend.result_consumer.consume_from = _ignore
         backend.retry_policy = {"max_retries": 0}
         timeouts = redis_timeouts(backend.connparams)

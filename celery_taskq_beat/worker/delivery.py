@@ -11,7 +11,7 @@ from celery.worker import state
 from celery.worker.request import Request
 from kombu.serialization import registry
 
-from celery_taskq_beat.model import RUN_RENEWAL
+from celery_taskq_beat.model import REPORT_GRACE
 from celery_taskq_beat.rules import runs as rules
 from celery_taskq_beat.rules.attempts import (
     POSTPONED,
@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 WAIT_SECONDS = 2
 # A run that began unclaimed is claimed at its first renewal, which is at most two rounds away.
-SETTLING_SECONDS = 2 * RUN_RENEWAL.total_seconds()
+SETTLING_SECONDS = REPORT_GRACE.total_seconds()
 
 
 class Delivery:

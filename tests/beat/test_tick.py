@@ -101,7 +101,7 @@ def test_after_a_store_outage_workers_get_time_to_report_before_the_next_copy(ap
         cut_off.tick()
         beat.clock.advance(60)
         other.tick()
-    for seconds, expected in ((0, []), (4.9, []), (0.1, [(entry.task_id, 2)])):
+    for seconds, expected in ((0, []), (9.9, []), (0.1, [(entry.task_id, 2)])):
         beat.clock.advance(seconds)
         other.tick()
         assert broker.copies == expected
