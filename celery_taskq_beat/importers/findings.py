@@ -117,6 +117,9 @@ def read_file(location: str | None) -> bytes:
     if not location:
         raise InvalidInput("Give the file to import, or - for standard input.")
     try:
-        return sys.stdin.buffer.read() if location == "-" else Path(location).read_bytes()
+        data = sys.stdin.buffer.read() if location == "-" else Path(location).read_bytes()
     except OSError as error:
         raise InvalidInput(f"{quoted(location, 300)} cannot be read: {error.strerror}.") from None
+    if not data.strip():
+        raise InvalidInput(f"{quoted(location, 300)} is empty. Check the command that wrote it.")
+    return data

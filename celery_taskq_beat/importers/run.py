@@ -5,8 +5,8 @@ from contextlib import ExitStack, closing
 
 from celery import Celery
 
-from celery_taskq_beat import values
 from celery_taskq_beat.declarations.apply import require_own_store
+from celery_taskq_beat.errors import InvalidInput, nearest, quoted
 from celery_taskq_beat.importers import SOURCES, celerybeat, crontab, document, peer_tables, redbeat
 from celery_taskq_beat.importers.findings import OnProgress, Report
 from celery_taskq_beat.importers.preparing import Preparer
@@ -33,8 +33,12 @@ def import_from(
     on_progress: OnProgress = lambda step, done, total: None,
 ) -> Report:
     """Stores every row that can be carried over, in one transaction, and lists the others."""
-    spellings = [name.replace("-", "_") for name in SOURCES]
-    source = values.choice("source", source, spellings).replace("_", "-")
+    source = source.strip().lower().replace("_", "-")
+    if source not in SOURCES:
+        raise InvalidInput(
+            f"The source {quoted(source)} is unknown.{nearest(source, SOURCES)} "
+            f"Choose from: {', '.join(SOURCES)}."
+        )
     runtime = Runtime.of(app)
     runtime.app.loader.import_default_modules()
     report = Report(source, str(runtime.database), dry_run)

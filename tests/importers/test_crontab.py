@@ -79,6 +79,11 @@ def test_an_unknown_zone_stores_nothing(app, beat):
     assert by_name(app) == {}
 
 
+def test_what_a_failed_crontab_command_leaves_is_refused(app, beat):
+    with pytest.raises(InvalidInput, match="is empty"):
+        import_text(app, "\n")
+
+
 def test_a_repeat_keeps_the_owed_slot_and_lists_lines_that_are_gone(app, beat):
     import_text(app, "0 * * * * note\n0 3 * * * note")
     beat.clock.advance(hours=1)

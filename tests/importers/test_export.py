@@ -89,7 +89,10 @@ def store_with(app, *keys):
         yield beat
 
 
-@pytest.mark.parametrize("beat_came_first", [False, True])
+@pytest.mark.parametrize(
+    ("store_kind", "beat_came_first"),
+    [("sqlite", False), ("sqlite", True), ("postgresql", False), ("mysql", True)],
+)
 def test_another_store_goes_on_exactly_as_this_one(app, migrated_url, beat_came_first):
     with ManualBeat(app, start=NOW) as old:
         fill(app, old)
@@ -176,11 +179,13 @@ def test_export_holds_one_page_at_a_time(app, beat):
 def test_a_file_written_by_hand_needs_few_fields(app, beat, encoding):
     written = document(
         schedules=[{"actor": "note", "expression": "0 9 * * *", "name": "é", "kwargs": {"a": 1}}],
+        caps=[{"actor": "bill", "max_pending": 3.0}],
+        version=1.0,
         one_offs=[{"actor": "note", "run_key": "k", "run_at": "2031-04-15 15:00+02:00"}],
     )
     text = json.dumps(written, indent=2, ensure_ascii=False).replace("\n", "\r\n")
     Path("by-hand.json").write_bytes(text.encode(encoding))
-    import_from("JSON", "by-hand.json", app=app)
+    assert import_from("JSON", "by-hand.json", app=app).notes == []
     fired = [(fire.name, fire.slot, fire.kwargs) for fire in beat.advance(hours=12)]
     assert fired == [(None, at(minutes=40), {}), ("é", at(hours=11, minutes=40), {"a": 1})]
 
@@ -226,6 +231,7 @@ def test_a_bad_record_is_listed(app, beat, fields, reason):
     ("damage", "message"),
     [
         (lambda text: text[:-20], "not whole, valid JSON"),
+        (lambda text: "", "is empty"),
         (lambda text: f"[{text}]", "not an export"),
         (lambda text: text.replace('"version": 1', '"version": 2'), "newer release"),
         (lambda text: text.replace('"one_offs"', '"oneoffs"'), "Did you mean 'one_offs'"),
@@ -237,3 +243,23 @@ def test_a_bad_file_stores_nothing(app, beat, damage, message):
     with pytest.raises(InvalidInput, match=message):
         load(app, damage(json.dumps(document(one_offs=[one_off], caps=[]))))
     assert list(list_scheduled(app=app)) == []
+
+
+def test_a_large_import_shows_progress_and_an_interrupted_one_stores_nothing(app, beat):
+    schedules = [{"actor": "note", "name": str(n), "expression": "60"} for n in range(1500)]
+    steps = []
+
+    def interrupt_at_the_end(*step):
+        steps.append(step[:2])
+        if step == ("Storing", 1500, 1500):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        load(app, document(schedules=schedules), on_progress=interrupt_at_the_end)
+    assert steps == [(step, done) for step in ("Checking", "Storing") for done in (1000, 1500)]
+    assert by_name(app) == {}
+
+
+def test_a_mistyped_source_is_refused(app):
+    with pytest.raises(InvalidInput, match="Did you mean 'django-celery-beat'"):
+        import_from("django_celerybeat", app=app)
