@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from celery import Celery
 
 from celery_taskq_beat import values
+from celery_taskq_beat.calls import task_named
 from celery_taskq_beat.errors import ConfigurationError, InvalidInput
 from celery_taskq_beat.model import Policy
 from celery_taskq_beat.rules.admission import NO_RULES, Ledger
@@ -15,7 +16,7 @@ from celery_taskq_beat.store.link import Link
 
 def policy_of(app: Celery, actor: str) -> Policy:
     """The rules that the task declares. Raises if they are wrong, or cannot hold."""
-    task = app.tasks.get(actor)
+    task = task_named(app, actor)
     if task is None:
         return NO_RULES
     if not getattr(task, "admits_calls", False):

@@ -10,6 +10,7 @@ from celery_taskq_beat import values
 from celery_taskq_beat.errors import InvalidInput, UnknownActor, nearest, quoted
 from celery_taskq_beat.model import Call
 
+_HAS_IMPORTED = "_taskq_has_imported_tasks"
 _CANVASES = ("chain", "group", "chord")
 
 
@@ -31,10 +32,16 @@ def name_of(actor: Any) -> str:
     return values.key("actor", actor).strip()
 
 
-def require_registered(app: Celery, name: str) -> None:
-    if name not in app.tasks:
+def task_named(app: Celery, name: str) -> Any:
+    """The task, or `None` for another service's. A web process may not have imported it yet."""
+    if name not in app.tasks and not vars(app).get(_HAS_IMPORTED):
         app.loader.import_default_modules()
-    if name not in app.tasks:
+        setattr(app, _HAS_IMPORTED, True)
+    return app.tasks.get(name)
+
+
+def require_registered(app: Celery, name: str) -> None:
+    if task_named(app, name) is None:
         own = (task for task in app.tasks if not task.startswith("celery."))
         raise UnknownActor(
             f"The app has no task {quoted(name)}.{nearest(name, own)} "
@@ -60,6 +67,7 @@ def call_of(
             return Call(signature["task"], args, kwargs, options, signature)
         args, kwargs = (*args, *signature.args), {**signature.kwargs, **kwargs}
         options, name = {**signature.options, **options}, name_of(signature["task"])
+        task_named(app, name)  # If it is this app's after all, it has a serializer of its own.
     else:
         name = name_of(actor)
         if isinstance(actor, str) and not may_be_remote:

@@ -87,6 +87,7 @@ def instant(field: str, value: object) -> datetime:
 
 def count(field: str, value: object, *, least: int = 0, most: int = MAX_COUNT) -> int:
     number = int(value) if isinstance(value, str) and value.strip().isdecimal() else value
+    number = int(number) if isinstance(number, float) and number.is_integer() else number
     if isinstance(number, bool) or not isinstance(number, int) or not least <= number <= most:
         raise InvalidInput(
             f"{field} is {quoted(value)}. Give a whole number from {least} to {most:,}."

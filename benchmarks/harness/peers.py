@@ -10,8 +10,17 @@ from pathlib import Path
 from benchmarks.harness.report import progress
 
 FOLDER = Path(__file__).resolve().parents[2] / ".venv-peers"
-PEERS = ["celery-redbeat==2.4.2", "django-celery-beat==2.9.0"]
-SAME_AS_OURS = ["celery", "kombu", "amqp", "redis", "hiredis", "psycopg", "psycopg-binary"]
+PEERS = ["celery-redbeat==2.4.2", "django-celery-beat==2.9.0", "sqlalchemy-celery-beat==0.9.1"]
+SAME_AS_OURS = [
+    "celery",
+    "kombu",
+    "amqp",
+    "redis",
+    "hiredis",
+    "psycopg",
+    "psycopg-binary",
+    "pymysql",
+]
 
 
 @cache

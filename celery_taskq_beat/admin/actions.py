@@ -1,6 +1,5 @@
 """What the buttons do. A second click on the same form changes nothing more."""
 
-from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import urlencode
 
@@ -12,8 +11,7 @@ from celery_taskq_beat.api.once import cancel_scheduled
 from celery_taskq_beat.api.overview import key_story
 from celery_taskq_beat.api.schedules import get_schedule_by_id
 from celery_taskq_beat.api.wording import local_time
-from celery_taskq_beat.calls import require_registered
-from celery_taskq_beat.errors import InvalidInput, TaskqError, UnknownActor
+from celery_taskq_beat.errors import InvalidInput, TaskqError
 
 _RECENT = 20
 
@@ -47,7 +45,6 @@ def skip(context: Context, schedule_id: int) -> Done:
 
 def run(context: Context, schedule_id: int) -> Done:
     handle = get_schedule_by_id(schedule_id, app=context.app)
-    _load_task(context, handle.actor)
     key = f"admin:{schedule_id}:{context.nonce}"
     # A fire that fails gives its key back, and it may do so between two clicks.
     fire = next((fire for fire in handle.history(_RECENT) if fire.idempotency_key == key), None)
@@ -57,7 +54,6 @@ def run(context: Context, schedule_id: int) -> Done:
 
 
 def resend(context: Context, fire_id: str) -> Done:
-    _load_task(context, fires.get_fire(fire_id, app=context.app).actor)
     try:
         new_id = fires.resend(fire_id, force=_is_forced(context), app=context.app).id
     except TaskqError:
@@ -78,12 +74,6 @@ def cancel(context: Context) -> Done:
         if any(fire.task_id == shown for fire in story.fires):
             raise InvalidInput("It is too late to cancel: it has fired.")
     return Done(f"/once?{urlencode({'key': key})}", "Cancelled. It will not run.")
-
-
-def _load_task(context: Context, actor: str) -> None:
-    """A web process may not have imported the task, and would then pass over its rules."""
-    with suppress(UnknownActor):  # It is another service's.
-        require_registered(context.app, actor)
 
 
 def _is_forced(context: Context) -> bool:

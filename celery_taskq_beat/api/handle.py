@@ -11,6 +11,7 @@ from celery_taskq_beat.api.fields import ScheduleFields
 from celery_taskq_beat.api.fires import call_for_slot, get_fire, list_fires
 from celery_taskq_beat.api.on_demand import fire_now
 from celery_taskq_beat.api.revision import revised
+from celery_taskq_beat.calls import task_named
 from celery_taskq_beat.errors import InvalidInput, NotFound, ScheduleOwnedByCode
 from celery_taskq_beat.model import Fire, NewFire, Skip
 from celery_taskq_beat.rows import ScheduleRow
@@ -61,7 +62,7 @@ class ScheduleHandle(ScheduleFields):
         """Changes the timing, or any schedule option. `None` puts an option back to its default."""
         when = changes.pop("cron_expr", when)
         switch = values.optional(values.flag, "enabled", changes.pop("enabled", None))
-        self._runtime.app.finalize(auto=True)  # Not inside the transaction: it may take a while.
+        task_named(self._runtime.app, self.actor)  # Imports take too long for a transaction.
         with self._locked(connection) as (link, now):
             row = self.row
             if when is not None or changes:

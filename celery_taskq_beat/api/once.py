@@ -11,7 +11,7 @@ from celery import Celery
 
 from celery_taskq_beat import values
 from celery_taskq_beat.admission import policy_of
-from celery_taskq_beat.calls import app_of, call_of, check_arguments, name_of
+from celery_taskq_beat.calls import app_of, call_of, check_arguments, name_of, task_named
 from celery_taskq_beat.errors import InvalidInput, quoted
 from celery_taskq_beat.ids import fire_ids
 from celery_taskq_beat.model import Call, Holder
@@ -195,9 +195,7 @@ def _queue(app: Celery, queue: Any) -> Any:
 def _refuse_ambiguous(app: Celery, actor: Any, args: Sequence[Any], given: dict[str, Any]) -> None:
     """A reserved name may be meant for the task, unless the task has that argument already."""
     is_signature = isinstance(actor, dict)
-    task = app.tasks.get(actor.get("task") if is_signature else name_of(actor))
-    if task is None and isinstance(actor, str):
-        task = app.tasks[call_of(app, actor).actor]
+    task = task_named(app, name_of(actor.get("task") if is_signature else actor))
     positional = len(args) + (len(actor.get("args") or ()) if is_signature else 0)
     for name, position in _parameters(task).items() if task is not None else ():
         is_bound = position < positional or (is_signature and name in (actor.get("kwargs") or ()))

@@ -30,14 +30,14 @@ def entries_of(app: Celery, added: Mapping[str, Any]) -> Iterator[Entry]:
     for key, entry in {**given, **defaults.data}.items():
         if isinstance(entry, beat.ScheduleEntry):
             entry = {**vars(entry), "last_run_at": None}
-        name = _name(str(key), entry)
+        name = declared_name(str(key), entry)
         while name in taken:  # Two keys that differed only in a memory address.
             name += "+"
         taken.add(name)
         yield Entry(name, entry)
 
 
-def _name(key: str, entry: Any) -> str:
+def declared_name(key: str, entry: Any) -> str:
     """A key that Celery made from a signature holds its arguments, so it is hashed."""
     task = entry.get("task") if isinstance(entry, Mapping) else None
     is_call = key.startswith(f"{task}(") or (task in _CANVAS_TASKS and "(" in key)

@@ -73,7 +73,7 @@ def read(
         item, required, optional = _SECTIONS[section]
         try:
             _check_fields(record, required, optional)
-            getattr(reader, section)(_with_whole_numbers(record))
+            getattr(reader, section)(record)
         except TaskqError as error:
             given = record if isinstance(record, dict) else {}
             name = given.get("name") or given.get("run_key") or given.get("idempotency_key") or ""
@@ -92,7 +92,7 @@ def _load(location: str | None) -> Record:
         raise InvalidInput(f"{location} is not whole, valid JSON: {error}.") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise InvalidInput(f'{location} is not an export: it lacks "format": "{FORMAT}".')
-    if values.count("version", _with_whole_numbers(document).get("version"), least=1) > VERSION:
+    if values.count("version", document.get("version"), least=1) > VERSION:
         raise InvalidInput(f"{location} was written by a newer release. Upgrade this one.")
     _check_fields(document, (), ("format", "version", "exported_at", *_SECTIONS))
     for section in _SECTIONS:
@@ -219,14 +219,6 @@ def _may_owe(row: ScheduleRow, slot: datetime) -> bool:
     if row.kind == "local":
         return row.next_slot is not None
     return edits.resumed(row, slot - slot.resolution).next_slot == slot
-
-
-def _with_whole_numbers(record: Record) -> Record:
-    """Some tools write 3 as 3.0. A task's arguments lie deeper, and stay as they are."""
-    return {
-        name: int(value) if isinstance(value, float) and value.is_integer() else value
-        for name, value in record.items()
-    }
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

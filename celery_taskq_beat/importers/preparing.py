@@ -6,8 +6,7 @@ from datetime import datetime, timedelta
 from celery_taskq_beat import values
 from celery_taskq_beat.calls import call_of, check_arguments
 from celery_taskq_beat.declarations.collect import Declarations
-from celery_taskq_beat.declarations.entries import _name as declared_name
-from celery_taskq_beat.declarations.entries import entries_of
+from celery_taskq_beat.declarations.entries import declared_name, entries_of
 from celery_taskq_beat.definitions import Definer
 from celery_taskq_beat.errors import InvalidInput, nearest, quoted
 from celery_taskq_beat.ids import fire_ids

@@ -1,7 +1,7 @@
 from datetime import timedelta
 
 import pytest
-from celery import Task, chain
+from celery import Celery, Task, chain
 from sqlalchemy import create_engine
 
 from celery_taskq_beat import (
@@ -13,6 +13,7 @@ from celery_taskq_beat import (
     SingletonCollision,
     create_schedule,
     get_limit,
+    get_schedule,
     list_fires,
     list_scheduled,
     schedule_many,
@@ -263,3 +264,22 @@ def test_a_callers_old_snapshot_lets_no_second_fire_through(beat, tasks, migrate
         with pytest.raises(OverlapRefused):
             handle.run_now(connection=connection)
     engine.dispose()
+
+
+@pytest.mark.parametrize("store_kind", ["sqlite"])
+def test_a_process_that_has_not_imported_the_task_obeys_its_rules(
+    app, migrated_url, tmp_path, monkeypatch
+):
+    (tmp_path / "late_tasks.py").write_text(
+        "from celery import current_app\n"
+        "from celery_taskq_beat import Actor\n"
+        "@current_app.task(name='late', base=Actor, singleton=True, shared=False)\n"
+        "def late(): ...\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    app.conf.update(taskq_url=migrated_url, imports=["late_tasks"])
+    other = Celery("other", set_as_current=False, changes={"taskq_url": migrated_url})
+    create_schedule(other.signature("late"), "@daily", app=other)
+    get_schedule("late").run_now()
+    with pytest.raises(SingletonCollision):
+        get_schedule("late").run_now()

@@ -14,7 +14,6 @@ from celery_taskq_beat.importers.exporting import export
 from tests.support import services
 
 NOW = datetime(2031, 4, 15, 12, 20, tzinfo=UTC)
-MORE_PEERS = ["sqlalchemy-celery-beat==0.9.1", "pymysql"]
 
 
 def at(**offset):
@@ -27,13 +26,9 @@ def _peers_python():
     with open(peers.__file__) as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         try:
-            python, stamp = peers.python(), peers.FOLDER / "also-installed.txt"
-            if not stamp.exists() or stamp.read_text() != str(MORE_PEERS):
-                subprocess.run([python, "-m", "pip", "install", "-q", *MORE_PEERS], check=True)
-                stamp.write_text(str(MORE_PEERS))
+            return peers.python()
         except (OSError, subprocess.CalledProcessError) as error:
             return f"The other schedulers cannot be installed: {error}"
-    return python
 
 
 def written_by(peer, url, rows, settings, **more):
