@@ -36,6 +36,16 @@ def run_on_site(project, database, *arguments, check=True, **settings):
     return project.run("-c", f"{start}; m.execute_from_command_line()", *arguments, check=check)
 
 
+@pytest.fixture
+def no_leftovers(store_kind, store_url):
+    """A run that fails may leave its test databases."""
+    yield
+    for clone in ("", "_1", "_2") if store_kind != "sqlite" else ():
+        name = f"test_{make_url(store_url).database}{clone}"
+        execute(services.admin_url_of(store_kind), f"DROP DATABASE IF EXISTS {name}")
+
+
+@pytest.mark.usefixtures("no_leftovers")
 @pytest.mark.parametrize(
     ("store_kind", "database", "settings", "arguments"),
     [

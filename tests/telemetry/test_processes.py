@@ -74,9 +74,11 @@ def test_beat_leaves_opentelemetry_unloaded_without_a_provider(project):
         import sys
         from celery_taskq_beat import signals
 
+        sys.modules["redis"] = None  # It would import OpenTelemetry by itself.
+
         @signals.cron_fired.connect
         def note_modules(**_):
-            record("loaded", names=[n for n in sys.modules if "opentelemetry" in n or "prom" in n])
+            record("loaded", names=list(sys.modules))
 
         app.conf.beat_schedule = {"often": {"task": "note", "schedule": 0.2}}
         """
