@@ -131,7 +131,7 @@ def _wait_for_the_rest(records, due, url, fleet):
         elif time.monotonic() > give_up or (
             due <= {run[:2] for run in records.read()}
             and not execute(url, "SELECT 1 FROM taskq_fires WHERE state = 'unsent' LIMIT 1")
-            and fleet.broker_is_empty()
+            and fleet.is_idle()
         ):
             return
         time.sleep(1)

@@ -8,6 +8,7 @@ from functools import partial
 
 from kombu import Connection
 
+from tests.support.deployment import silent_for
 from tests.support.project import BEAT_READY, WORKER_READY
 from tests.support.proxy import Proxy
 
@@ -71,7 +72,9 @@ class Fleet:
     def ended(self):
         return [process for process in (*self.beats, *self.workers) if not process.is_alive]
 
-    def broker_is_empty(self):
+    def is_idle(self):
+        if silent_for(self.workers) < 3:
+            return False
         with Connection(self.servers["broker"].url) as connection:
             return not connection.default_channel.queue_declare(QUEUE, passive=True).message_count
 

@@ -211,6 +211,8 @@ def test_a_callers_long_transaction_holds_up_no_other_fire(site, project, migrat
     schedule_once(site.note, "unmoved", run_at=past, run_key="moved")
     schedule_once(site.note, "cancelled", run_at=past, run_key="cancelled")
     edited = create_schedule(site.note, 1, name="edited", args=["unedited"])
+    create_schedule(site.note, 1, name="other", args=["other slot"], max_runs=2)
+    schedule_many(OneOff(site.note, ["other one-off"], run_in=n) for n in (0, 1))
 
     with plain_engine(migrated_url).begin() as connection:
         schedule_once(site.note, "moved", run_at=past, run_key="moved", connection=connection)
@@ -218,8 +220,6 @@ def test_a_callers_long_transaction_holds_up_no_other_fire(site, project, migrat
         assert cancel_scheduled("cancelled", connection=connection)
         edited.update(args=["edited"], max_runs=1, connection=connection)
         site.start(beats=2, workers=1)
-        create_schedule(site.note, 1, name="other", args=["other slot"], max_runs=2)
-        schedule_many(OneOff(site.note, ["other one-off"], run_in=n) for n in (0, 1))
 
         others = Counter(run.args[0] for run in project.wait_for_runs(4))
         assert others == {"other slot": 2, "other one-off": 2}
@@ -255,14 +255,14 @@ class TestASecondCopyAndADatabaseOutage:
         project.wait_for_runs(1, args=["last in the queue"])
         server.start()
 
-        assert [run.args[0] for run in site.runs_when_quiet()].count("billed") == 1
+        assert [run.args[0] for run in site.runs_when_quiet(silence=3)].count("billed") == 1
 
     def test_the_first_copy_runs_during_the_outage(self, site, project, server):
         beat, worker = site.start(beats=1, workers=1)
         with holding(project, "claimed") as race:
             schedule_once(site.note, "billed", run_in=0)
             race(server.stop)
-        # The worker may run the task now, or keep it until the store is back.
+        project.wait_for_runs(1)
         lease_ends = time.monotonic() + 10
         beat.wait_for_log("Beat cannot go on").kill()
         project.beat(wait=False)
@@ -274,4 +274,4 @@ class TestASecondCopyAndADatabaseOutage:
         time.sleep(2)
         worker.thaw()
 
-        assert [run.args[0] for run in site.runs_when_quiet()].count("billed") == 1
+        assert [run.args[0] for run in site.runs_when_quiet(silence=3)].count("billed") == 1

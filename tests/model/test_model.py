@@ -17,7 +17,7 @@ from tests.model import steps
 from tests.model.promises import Broken
 from tests.model.safeguards import BREAKS
 from tests.model.steps import Edit, Schedule, Tick, Wait, Work
-from tests.model.world import World, rig
+from tests.model.world import PENDING_TIMEOUT, World, rig
 
 SEED = int(os.environ.get("TASKQ_MODEL_SEED", "1"))
 STORIES = {"sqlite": 120, "postgresql": 60, "mysql": 40}
@@ -64,6 +64,10 @@ FOUND = {
     "a late fire of a deleted schedule": (
         [Schedule("plain", "skip")],
         [Wait(11), Tick(0), Wait(310), Tick(0), Edit(0, "delete"), Work(0, finishes=False)],
+    ),
+    "a clock set back just after the pending timeout": (
+        [Schedule("plain", "skip")],
+        [Wait(11), Tick(0), Wait(PENDING_TIMEOUT), Tick(0), Wait(-2), Work(0, finishes=False)],
     ),
 }
 

@@ -23,6 +23,8 @@ from tests.support.databases import ReusedStore, execute
 START = datetime(2027, 3, 1, 11, 59, 50, tzinfo=UTC)
 PENDING_TIMEOUT = 240
 MOST_ROUNDS = 400
+# The guard allows for a minute. Beyond it, a fire that had timed out passes for one that has not.
+LONGEST_SETBACK = timedelta(seconds=59)
 
 
 @contextmanager
@@ -128,7 +130,8 @@ class World(logging.Handler):
     def _wait(self, step):
         self._let_factories_end()
         if step.seconds < 0:
-            self.rig.clock.set(self.now + timedelta(seconds=step.seconds))
+            earliest = max(self.times) - LONGEST_SETBACK
+            self.rig.clock.set(max(self.now + timedelta(seconds=step.seconds), earliest))
         else:
             self.rig.clock.advance(step.seconds)
         self.times.append(self.rig.clock.now())

@@ -6,12 +6,18 @@ schedule_once(site.note, "hello", run_in=1)
 [run] = site.runs_when_quiet()                  # a project's run, with .name and .slot
 """
 
+import time
 from datetime import datetime
 
 from celery_taskq_beat import StoreUnavailable, headers, list_fires, list_scheduled
 from celery_taskq_beat.model import UNFINISHED
 from tests.support.project import BEAT_READY, WORKER_READY
 from tests.support.waiting import wait_until
+
+
+def silent_for(workers):
+    """Seconds since any of them logged. A copy that is held back comes round every two."""
+    return time.time() - max((each.log_file.stat().st_mtime for each in workers), default=0)
 
 
 class Deployment:
@@ -31,9 +37,15 @@ class Deployment:
             started.append((project.worker(wait=False, **worker_options), WORKER_READY))
         return [process.wait_for_log(ready, timeout=120) for process, ready in started]
 
-    def runs_when_quiet(self, timeout=120):
-        """Waits until no one-off is pending, every fire has ended and no copy is in the queue."""
-        wait_until(self._is_quiet, "all fires to end", timeout=timeout, interval=0.25)
+    def runs_when_quiet(self, timeout=120, silence=0.2):
+        """Waits until no one-off is pending, every fire has ended and no copy is on its way."""
+        workers = [each for each in self.project.processes if each.name.startswith("worker")]
+        wait_until(
+            lambda: self._is_quiet() and silent_for(workers) > silence,
+            "all fires to end",
+            timeout=timeout,
+            interval=0.25,
+        )
         runs = self.project.runs()
         for run in runs:
             slot = run.headers.get(headers.SLOT)
