@@ -4,6 +4,7 @@ import os
 import threading
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
+from importlib.metadata import version
 
 import pytest
 from sqlalchemy import event, make_url
@@ -168,6 +169,8 @@ async def test_the_loop_runs_while_a_call_waits(task, opened, migrated_url, own_
 @on_each_driver
 @in_a_loop
 async def test_a_call_that_is_cancelled_while_it_waits_stores_nothing(task, opened, migrated_url):
+    if migrated_url.startswith("sqlite") and version("sqlalchemy").startswith("2.0."):
+        pytest.skip("SQLAlchemy 2.0 may keep SQLite's lock after any cancelled statement.")
     async with opened() as session:
         with plain_engine(migrated_url).connect() as rival:
             plain.schedule_once(task, run_at=LATER, run_key="k", connection=rival)

@@ -117,9 +117,9 @@ def test_no_gauge_reads_every_schedule(app, task, store_kind, migrated_url, data
         event.listen(link.executor, "before_cursor_execute", lambda *given: sent.append(given[2:4]))
         for read in (gauges.consecutive_failures, gauges.disabled_schedules, gauges.backlog):
             read(link)
-        explain = "EXPLAIN QUERY PLAN" if store_kind == "sqlite" else "EXPLAIN"
+        how = {"sqlite": "QUERY PLAN", "mysql": "FORMAT=TRADITIONAL"}.get(store_kind, "")
         plans = [
-            link.executor.exec_driver_sql(f"{explain} {sql}", values).all()
+            link.executor.exec_driver_sql(f"EXPLAIN {how} {sql}", values).all()
             for sql, values in sent[:3]
         ]
     for plan, index in zip(plans, ("failing", "disabled", "due"), strict=True):
