@@ -13,7 +13,8 @@ from django.db import connections, transaction
 from sqlalchemy import URL, Connection, Engine, NullPool
 
 from celery_taskq_beat.errors import InvalidInput
-from celery_taskq_beat.store.link import Executor
+from celery_taskq_beat.store.link import Executor, Link
+from celery_taskq_beat.store.tables import metadata, store
 
 _DRIVERS = {
     "sqlite3.dbapi2": "sqlite+pysqlite",
@@ -37,6 +38,14 @@ def django_executor(connection: Any) -> Iterator[Executor]:
             begin()
         with engine.connect() as lent:
             yield _Executor(lent, begin)
+
+
+def remove_rows(link: Link) -> None:
+    """Empties the store in a test database, as Django's flush does its own tables."""
+    for table in metadata.sorted_tables:
+        if table is not store:
+            link.execute(table.delete())
+    link.execute(store.update().values(app=None, fingerprint=None))
 
 
 def _require_usable(connection: Any) -> None:
