@@ -57,6 +57,8 @@ def at_statement(connection, cursor, statement, *_):
         batch.clear()
     if statement.startswith(("BEGIN", "START TRANSACTION")):
         reach("planned")
+    elif statement.startswith("DELETE FROM taskq_once"):
+        reach("locked")
 
 @event.listens_for(Engine, "commit")
 def at_commit(connection):
@@ -125,7 +127,7 @@ def holding(project, point):
         with ThreadPoolExecutor(len(calls)) as pool:
             answers = [pool.submit(call) for call in calls]
             # Inside its claim, beat has the locks that the calls wait for.
-            wait(answers, timeout=0.3 if point == "claiming" else 60)
+            wait(answers, timeout=0.3 if point in ("locked", "claiming") else 60)
             gate.unlink()
         return [answer.result() for answer in answers]
 
@@ -150,7 +152,7 @@ def test_a_cancel_or_a_move_races_the_claim_and_learns_who_won(site, project):
         expected.extend([(key, "new"), *[(key, "old")] * (not has_won)])
         return has_won
 
-    for point in POINTS:
+    for point in (*POINTS, "locked"):
         site.runs_when_quiet()
         with holding(project, point) as race:
             store(datetime.now(UTC), f"cancel-{point}", f"move-{point}")

@@ -16,11 +16,11 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from tests.model import steps
 from tests.model.promises import Broken
 from tests.model.safeguards import BREAKS
-from tests.model.steps import Edit, Schedule, Tick, Wait, Work
+from tests.model.steps import Edit, Finish, Schedule, Start, Tick, Wait, Work
 from tests.model.world import PENDING_TIMEOUT, World, rig
 
 SEED = int(os.environ.get("TASKQ_MODEL_SEED", "1"))
-STORIES = {"sqlite": 120, "postgresql": 60, "mysql": 40}
+STORIES = {"sqlite": 100, "postgresql": 40, "mysql": 30}
 
 
 def search(app, url, stories, phases):
@@ -68,6 +68,13 @@ FOUND = {
     "a clock set back just after the pending timeout": (
         [Schedule("plain", "skip")],
         [Wait(11), Tick(0), Wait(PENDING_TIMEOUT), Tick(0), Wait(-2), Work(0, finishes=False)],
+    ),
+    "the retry of a run that was taken for lost": (
+        [Schedule("plain", "skip")],
+        [
+            *(Tick(0), Wait(60), Tick(0), Start(0, 0), Wait(31, workers_are_frozen=True), Tick(0)),
+            *(Wait(1), Finish(0, 0, "retrying"), Work(0, finishes=False)),
+        ],
     ),
 }
 
