@@ -43,7 +43,7 @@ def bill(self, name):
 def add_options(parser):
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--database", choices=["postgresql", "mysql"], default="postgresql")
-    parser.add_argument("--keep", metavar="FOLDER", help="a new folder for the logs and records")
+    parser.add_argument("--keep", default="", metavar="FOLDER", help="a new folder for the logs")
 
 
 def measure(options):
