@@ -53,6 +53,13 @@ def check_tasks(app: Celery) -> None:
         policy_of(app, actor)
 
 
+def prepare_for_caller(runtime: Runtime, actor: str) -> None:
+    """Adds the actor's row outside a caller's transaction, where beat would have to wait for it."""
+    if runtime.is_shared and not runtime.database.file:
+        with runtime.database.connect() as link:
+            actors.add_missing(link, [actor])
+
+
 def open_ledger(
     link: Link,
     runtime: Runtime,

@@ -114,7 +114,13 @@ class ScheduleHandle(ScheduleFields):
             return fire._replace(idempotency_key=key)
 
         admitted = fire_now(self._runtime, call, describe, connection=connection, force=force)
-        return get_fire(admitted.holder.fire_id, app=self._runtime.app, connection=connection)
+        fire_id, task_id = admitted.holder
+        try:
+            return get_fire(fire_id, app=self._runtime.app, connection=connection)
+        except NotFound:  # The key has outlived its fire's history.
+            raise InvalidInput(
+                f"Task {task_id} has the idempotency key {key!r}. Give another."
+            ) from None
 
     def backfill(
         self, start: datetime, end: datetime, *, dry_run: bool = False, connection: Any = None
@@ -147,7 +153,9 @@ class ScheduleHandle(ScheduleFields):
         if dry_run or not (first and last):
             return Backfill(None, slots, first, last)
         with self._locked(connection) as (link, _):
-            return Backfill(backfills.add(link, self.id, first, last), slots, first, last)
+            return Backfill(
+                backfills.add(link, self.id, first, last, not self.enabled), slots, first, last
+            )
 
     def pending_backfills(self, *, connection: Any = None) -> list[Backfill]:
         """What is left of each backfill."""
@@ -201,8 +209,6 @@ class ScheduleHandle(ScheduleFields):
 
     def _save(self, link: Link, row: ScheduleRow) -> None:
         schedules.save(link, [row])
-        if bool(row.disabled_by) != bool(self.row.disabled_by):
-            backfills.set_paused(link, row.id, bool(row.disabled_by))
         self.row = row._replace(version=row.version + 1)
 
     def _require_stored_timing(self, action: str) -> None:

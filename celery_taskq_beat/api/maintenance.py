@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from celery import Celery
 
 from celery_taskq_beat import values
-from celery_taskq_beat.admission import policy_of
+from celery_taskq_beat.admission import policy_of, prepare_for_caller
 from celery_taskq_beat.calls import app_of, call_of, name_of
 from celery_taskq_beat.declarations import apply
 from celery_taskq_beat.declarations.apply import Summary
@@ -78,6 +78,7 @@ def set_limit(
     cap = values.optional(values.count, "max_pending", max_pending)
     runtime.require_shared("A cap")
     limit = get_limit(actor, app=app, connection=connection)
+    prepare_for_caller(runtime, limit.actor)
     with runtime.writing(connection, one_statement=True) as link:
         actors.set_cap(link, limit.actor, cap)
     return limit._replace(stored=cap)

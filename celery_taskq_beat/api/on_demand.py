@@ -5,13 +5,13 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import NamedTuple
 
-from celery_taskq_beat.admission import open_ledger, policy_of
+from celery_taskq_beat.admission import open_ledger, policy_of, prepare_for_caller
 from celery_taskq_beat.errors import MaxPendingExceeded, OverlapRefused, Refused, SingletonCollision
 from celery_taskq_beat.events import Report, about_fire
 from celery_taskq_beat.ids import fire_ids
 from celery_taskq_beat.model import Call, Holder, NewFire, Outgoing
 from celery_taskq_beat.outbox import process_name, send_now
-from celery_taskq_beat.rules.admission import Ledger
+from celery_taskq_beat.rules.admission import NO_RULES, Ledger
 from celery_taskq_beat.rules.outcome import SUPPRESSIONS
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import fires, keys, schedules
@@ -38,6 +38,8 @@ def fire_now(
     Inside a caller's transaction nothing can be sent yet, so a beat sends it after the commit.
     """
     policy = policy_of(runtime.app, call.actor)
+    if connection is not None and policy != NO_RULES:
+        prepare_for_caller(runtime, call.actor)
     sender = process_name() if connection is None and not runtime.clock else None
     with runtime.writing(connection) as link:
         now = link.now()

@@ -54,7 +54,8 @@ class ScheduledEntry:
 
 
 def schedule_once(
-    actor: Any,
+    actor: Any = None,
+    /,
     *args: Any,
     run_at: datetime | None = None,
     run_in: timedelta | float | None = None,
@@ -69,6 +70,7 @@ def schedule_once(
     **kwargs: Any,
 ) -> ScheduledEntry:
     """Stores the call before it returns. The same `run_key` replaces the pending entry."""
+    actor = kwargs.pop("actor", None) if actor is None else actor
     reserved: dict[str, Any] = {
         "run_at": run_at, "run_in": run_in, "run_key": run_key, "idempotency_key": idempotency_key,
         "identity_key": identity_key, "tags": tags, "priority": priority, "queue": queue,

@@ -100,17 +100,20 @@ def store_rows(
     stored: dict[Identity, ScheduleRow] = {}
     for part in chunks(sorted(rows, key=lambda row: row.identity)):
         schedules.insert(link, [row for row in part if row.identity not in taken])
-        stored |= schedules.by_identity(link, [row.identity for row in part], lock=True)
+        stored |= schedules.by_identity(link, [r.identity for r in part if r.identity not in taken])
+        # Someone may have been quicker, and then the stored row is not the given one.
+        edited = [row for row in part if stored.get(row.identity, ())[:-3] != row[:-3]]
+        locked = schedules.by_identity(link, [row.identity for row in edited], lock=True)
         changed = []
-        for row in part:
-            old = stored[row.identity]
-            if row.identity in taken or old[:-3] != row[:-3]:  # or someone was quicker
-                _require_replaceable(old, replace)
-                new = edits.taken_over(old, row.definition, now)
-                if row.disabled_by and not old.disabled_by:
-                    new = edits.disabled(new, "operator", row.disabled_note, now)
-                changed.append(new)
-                stored[row.identity] = new
+        for row in edited:
+            if (old := locked.get(row.identity)) is None:
+                raise ScheduleExists(f"{label_of(*row.identity)} changed meanwhile. Try again.")
+            _require_replaceable(old, replace)
+            new = edits.taken_over(old, row.definition, now)
+            if row.disabled_by and not old.disabled_by:
+                new = edits.disabled(new, "operator", row.disabled_note, now)
+            changed.append(new)
+            stored[row.identity] = new
         schedules.save(link, changed)
     return [stored[row.identity] for row in rows]
 

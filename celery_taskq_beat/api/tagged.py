@@ -12,7 +12,7 @@ from celery_taskq_beat.errors import NotFound, quoted
 from celery_taskq_beat.rows import ScheduleRow
 from celery_taskq_beat.rules import edits
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.store import backfills, schedules, tagged
+from celery_taskq_beat.store import schedules, tagged
 from celery_taskq_beat.store.bulk import chunks
 from celery_taskq_beat.store.link import Link
 
@@ -64,11 +64,9 @@ class Tagged:
         changed = 0
         with self._runtime.writing() as link:
             for rows in self._locked(link, on_progress):
-                now, with_backfills = link.now(), tagged.with_backfills(link)
+                now = link.now()
                 edited = [new for row in rows if (new := edit(row, now))]
                 schedules.save(link, edited)
-                for row in (row for row in edited if row.id in with_backfills):
-                    backfills.set_paused(link, row.id, bool(row.disabled_by))
                 changed += len(edited)
         return changed
 

@@ -82,7 +82,9 @@ class Claimer:
         claim = Claim()
         with self._database.transaction() as link:
             won = self._won_plans(link, queue, plans, Report())
-            due.mark_deferred(link, queue, [plan.row.id for plan in won], link.now())
+            # The mark keeps the owed slot, so it is not for one that catching up would drop.
+            kept = [plan.row.id for plan in won if plan.owed and not plan.owed.skipped]
+            due.mark_deferred(link, queue, kept, link.now())
         claim.report.events += [
             about_schedule("cron-fire-budget-deferred", plan.row, plan.owed.slots[0])
             for plan in won

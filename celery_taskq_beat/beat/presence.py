@@ -7,9 +7,10 @@ from celery_taskq_beat.declarations import apply
 from celery_taskq_beat.declarations.collect import Declarations
 from celery_taskq_beat.events import EventName, Report, about_schedule
 from celery_taskq_beat.model import HEARTBEAT
+from celery_taskq_beat.rows import Identity
 from celery_taskq_beat.rules.reconcile import ruling_fingerprint
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.store import beats, schema
+from celery_taskq_beat.store import beats, schedules, schema
 from celery_taskq_beat.store.database import Database
 from celery_taskq_beat.store.due import Share
 from celery_taskq_beat.telemetry.reporter import Reporter
@@ -45,6 +46,7 @@ class Presence:
         self._joined_at: float | None = None
         self._beaten_at = -math.inf
         self._has_reconciled = False
+        self._shadowed: list[Identity] = []
         self._may_rule_from = -math.inf
 
     @property
@@ -73,7 +75,8 @@ class Presence:
             beats.heartbeat(link, self._id, fingerprint)
             live = beats.live(link)
             applied = beats.read_tenancy(link).fingerprint
-        is_stale = applied != fingerprint or not self._has_reconciled
+            is_unshadowed = len(schedules.by_identity(link, self._shadowed)) < len(self._shadowed)
+        is_stale = applied != fingerprint or not self._has_reconciled or is_unshadowed
         may_rule = now >= self._may_rule_from or applied is None
         if is_stale and may_rule and ruling_fingerprint(live) == fingerprint:
             self._reconcile()
@@ -116,7 +119,7 @@ class Presence:
             changes = apply.apply(
                 link, app, declarations, revert_auto_disables=not self._has_reconciled
             )
-        self._has_reconciled = True
+        self._has_reconciled, self._shadowed = True, changes.shadowed
         counts = [len(rows) for rows in (changes.created, changes.updated, changes.retired)]
         if any(counts):
             logger.info("Declarations applied: %d created, %d updated, %d retired", *counts)

@@ -13,6 +13,7 @@ serializer would lose or refuse, such as a tuple or a `Queue`. Inner marks come 
 import hashlib
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from celery import Celery
@@ -56,6 +57,23 @@ class Codec:
     def serialize(self, call: Call) -> bytes:
         """The plain form, which is the same in every process."""
         serializer = self._serializer_of(call)
+        if self._accepts(serialization.registry.name_to_type[serializer]):
+            return self._serialize(call, serializer)
+        # An app may send what it does not accept, so plain data is kept as JSON until then.
+        with suppress(InvalidInput):
+            plain = self._serialize(call, "json")
+            read = self.decode(call.actor, plain)
+            if (
+                repr((*read.args, read.kwargs)) == repr((*call.args, call.kwargs))
+                and not call.canvas
+            ):
+                return plain
+        raise InvalidInput(
+            f"{quoted(call.actor)} uses the serializer {serializer!r}, which the app does not "
+            "accept, so its arguments could not be read back. Add it to accept_content."
+        )
+
+    def _serialize(self, call: Call, serializer: str) -> bytes:
         content_type = serialization.registry.name_to_type[serializer]
         try:
             document = Flattener(self._app, content_type).document(call)
@@ -140,11 +158,6 @@ class Codec:
             raise InvalidInput(
                 f"The serializer {quoted(serializer)} of {quoted(call.actor)} is unknown."
                 f"{nearest(str(serializer), types)} Choose from: {', '.join(types)}."
-            )
-        if not self._accepts(types[serializer]):
-            raise InvalidInput(
-                f"{quoted(call.actor)} uses the serializer {serializer!r}, which the app does not "
-                "accept, so its arguments could not be read back. Add it to accept_content."
             )
         return serializer
 

@@ -10,9 +10,11 @@ from celery import Celery, beat, schedules
 
 from celery_taskq_beat import values
 from celery_taskq_beat.errors import InvalidInput
-from celery_taskq_beat.spec import CronScheduleSpec, check_option_names
+from celery_taskq_beat.spec import OPTIONS, CronScheduleSpec, check_option_names
 
 _CELERY_KEYS = ("task", "schedule", "kwargs", "relative", "last_run_at", "total_run_count", "app")
+# The others are such common words that a router or an `apply_async` override may be using them.
+_NEVER_SEND_OPTIONS = OPTIONS.keys() - {"name", "args", "options", "owner", "tags", "description"}
 _CANVAS_TASKS = ("celery.chain", "celery.group", "celery.chord")
 
 
@@ -53,6 +55,11 @@ def spec_of(entry: Entry) -> tuple[CronScheduleSpec, datetime | None]:
         raise InvalidInput(f"It is a {type(entry.given).__name__}. Give a dict.")
     options = {key: value for key, value in entry.given.items() if key not in _CELERY_KEYS}
     check_option_names(options, also=_CELERY_KEYS)
+    if isinstance(send := options.get("options"), Mapping):
+        # `add_periodic_task` puts all its keywords there.
+        lifted = send.keys() & _NEVER_SEND_OPTIONS - set(send.get("stamped_headers") or ())
+        options = {name: send[name] for name in lifted} | options
+        options["options"] = {name: send[name] for name in send if name not in lifted}
     for key in ("task", "schedule"):
         if entry.given.get(key) is None:
             raise InvalidInput(f"It has no {key!r}. Add one.")

@@ -11,7 +11,7 @@ from celery_taskq_beat.importers.findings import Arrival, Cargo, OnProgress, Out
 from celery_taskq_beat.model import Holder
 from celery_taskq_beat.rows import Identity, OnceRow, ScheduleRow
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.store import actors, backfills, keys, once, schedules, transfer
+from celery_taskq_beat.store import actors, keys, once, schedules, transfer
 from celery_taskq_beat.store.bulk import chunks
 from celery_taskq_beat.store.link import Link
 
@@ -85,9 +85,6 @@ class Storer:
         if self._writes:
             schedules.insert(self._link, created)
             transfer.replace_schedules(self._link, changed)
-            for old, new in changed:
-                if bool(old.disabled_by) != bool(new.disabled_by):
-                    backfills.set_paused(self._link, old.id, bool(new.disabled_by))
 
     def _sharing_payload(self, new: Row, old: Row) -> Row:
         """Equal arguments encrypt differently each time, which must not look like a change."""

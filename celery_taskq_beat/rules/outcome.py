@@ -107,12 +107,23 @@ class Outcome:
             if row.payload_factory or row.backfill_of:
                 due_at = now  # To the back of the line, behind those that were deferred.
         attempts = row.attempts if is_same_slot else 0
-        if fired:
-            standing = (now, 0, None)
-        else:
-            standing = (row.last_fired_at, row.consecutive_failures, row.last_fire_error)  # type: ignore[assignment]
+        last_fired_at = now if fired else row.last_fired_at
+        strikes, error = (0, None) if fired else (row.consecutive_failures, row.last_fire_error)
         self.progress.append(
-            Progress(row.id, 1, slot, due_at, held, attempts, None, fired, *standing, None)
+            Progress(
+                row.id,
+                1,
+                slot,
+                due_at,
+                held,
+                attempts,
+                None,
+                fired,
+                last_fired_at,
+                strikes,
+                error,
+                None,
+            )
         )
 
     def _fail(
@@ -124,28 +135,38 @@ class Outcome:
         setback: Setback,
     ) -> None:
         row, error = plan.row, plan.error or "unknown"
-        strikes, disables, retry_at = setback
+        strikes, disables, retry_at, resume_at = setback
         details = {"error": error, "consecutive_failures": strikes}
-        retry_at = None if disables else retry_at
         self.events.append(
             about_schedule("cron fire failed", row, slot, retry_at=retry_at, **details)
         )
-        if retry_at:
-            owing = (slot, retry_at, row.held, attempts + 1)
-        else:
+        progress = Progress(
+            row.id,
+            1,
+            slot,
+            retry_at,
+            row.held,
+            attempts + 1,
+            None,
+            0,
+            row.last_fired_at,
+            strikes,
+            error,
+            None,
+        )
+        if not retry_at:
             source: Source = "backfill" if row.backfill_of else "schedule"
             fire_id = next(self._fire_ids)
             failed = fire_of(row._replace(jitter=0), slot or self._now, source, fire_id, None, None)
             self.failed.append((failed, error))
-            after = None if disables else after
-            due_at = after and max(due_at_of(row, after), self._now)
-            owing = (after, due_at, row.held and due_at == self._now, 0)  # type: ignore[assignment]
+            owed = None if disables else after
+            due_at = owed and max(due_at_of(row, owed), resume_at)
+            held = row.held and owed is not None and owed <= self._now
+            progress = progress._replace(next_slot=owed, due_at=due_at, held=held, attempts=0)
         if disables:
+            progress = progress._replace(disabled_by="auto")
             self.events.append(about_schedule("cron schedule auto-disabled", row, slot, **details))
-        standing = (row.last_fired_at, strikes, error)
-        self.progress.append(
-            Progress(row.id, 1, *owing, None, 0, *standing, "auto" if disables else None)
-        )
+        self.progress.append(progress)
 
     def _skip(
         self,

@@ -26,13 +26,15 @@ def lock(link: Link, names: Collection[str], *, wait: bool = True) -> dict[str, 
     """
     ordered = sorted(names)
     locked = dict(rows_among(link, _read, ordered, True, not wait))
-    if len(locked) < len(ordered) and (missing := set(ordered) - set(caps(link, ordered))):
-        link.execute(
-            link.dialect.upsert(actors, ["actor"]), [{"actor": n} for n in sorted(missing)]
-        )
     if len(locked) < len(ordered):
+        add_missing(link, ordered)
         locked = dict(rows_among(link, _read, ordered, True, not wait))
     return locked
+
+
+def add_missing(link: Link, names: Collection[str]) -> None:
+    if missing := sorted(set(names) - set(caps(link, names))):
+        link.execute(link.dialect.upsert(actors, ["actor"]), [{"actor": name} for name in missing])
 
 
 def _read(link: Link, lock: bool, skip_locked: bool) -> Executable:

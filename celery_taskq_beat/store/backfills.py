@@ -17,8 +17,13 @@ class PendingBackfill(NamedTuple):
     last_slot: datetime
 
 
-def add(link: Link, schedule_id: int, first: datetime, last: datetime) -> int:
-    row = {"schedule_id": schedule_id, "next_slot": first, "last_slot": last}
+def add(link: Link, schedule_id: int, first: datetime, last: datetime, is_disabled: bool) -> int:
+    row = {
+        "schedule_id": schedule_id,
+        "next_slot": first,
+        "last_slot": last,
+        "despite_disable": is_disabled,
+    }
     insert = backfills.insert().values(
         version=1, due_at=link.clock(), held=False, attempts=0, **row
     )
@@ -31,12 +36,6 @@ def pending(link: Link, schedule_id: int) -> list[PendingBackfill]:
     query = select(*backfills.c[PendingBackfill._fields]).order_by(backfills.c.id)
     rows = link.execute(query.where(backfills.c.schedule_id == schedule_id))
     return [PendingBackfill(*row) for row in rows]
-
-
-def set_paused(link: Link, schedule_id: int, paused: bool) -> None:
-    update = backfills.update().where(backfills.c.schedule_id == schedule_id)
-    due_at = None if paused else link.clock()
-    link.execute(update.values(due_at=due_at, version=backfills.c.version + 1))
 
 
 def cancel(link: Link, schedule_ids: Sequence[int]) -> int:

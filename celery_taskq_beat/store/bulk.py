@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from sqlalchemy import ARRAY, Executable, Insert, Table, bindparam, cast, func, select
 
-from celery_taskq_beat.store.dialects import plain_type
+from celery_taskq_beat.store.dialects import by_key_alone, plain_type
 from celery_taskq_beat.store.link import Link
 
 CHUNK = 1000
@@ -139,4 +139,4 @@ def _update(table: Table, chosen: Any, changes: Mapping[str, Any]) -> Executable
     added = {
         name: table.c[name] + changes[name] for name in changes if "counter" in table.c[name].info
     }
-    return table.update().where(chosen).values({**changes, **added})
+    return by_key_alone(table.update(), table).where(chosen).values({**changes, **added})

@@ -26,7 +26,7 @@ from sqlalchemy import (
     tuple_,
 )
 
-from celery_taskq_beat.store.columns import Exact, FireId, Instant, Lines, Payload
+from celery_taskq_beat.store.columns import MYSQL, Exact, FireId, Instant, Lines, Payload
 
 # A server ends a transaction that has been silent this long, which frees a frozen beat's rows.
 FROZEN_SECONDS = 3
@@ -168,6 +168,15 @@ class MySQL(Dialect):
         return statement.on_duplicate_key_update(
             dict(changes(statement.inserted)) if changes else unchanged
         )
+
+
+def by_key_alone(statement: Any, table: Table) -> Any:
+    """On a small table MySQL would rather scan, and under REPEATABLE READ lock all it meets."""
+    for name in MYSQL:
+        statement = statement.with_hint(
+            text="FORCE INDEX (PRIMARY)", selectable=table, dialect_name=name
+        )
+    return statement
 
 
 def _position(first: Any, second: Any) -> tuple[Any, Any]:

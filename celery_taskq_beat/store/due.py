@@ -145,7 +145,9 @@ def _slots(link: Link, table: Table, with_factory: bool, pending_timeout: timede
     if is_backfill:
         regular_slot_waits = and_(schedules.c.held, schedules.c.due_at.is_not(None))
         joined = query.join_from(backfills, schedules, backfills.c.schedule_id == schedules.c.id)
-        return joined.where(~regular_slot_waits)
+        return joined.where(
+            ~regular_slot_waits, or_(schedules.c.disabled_by.is_(None), backfills.c.despite_disable)
+        )
     return query
 
 

@@ -9,6 +9,7 @@ from sqlalchemy import ColumnElement, Executable, Insert, and_, not_, select
 from celery_taskq_beat.model import DisabledBy, ScheduleState
 from celery_taskq_beat.rows import Identity, ScheduleRow
 from celery_taskq_beat.store.bulk import CHUNK, insert_rows, update_rows
+from celery_taskq_beat.store.dialects import by_key_alone
 from celery_taskq_beat.store.link import Link
 from celery_taskq_beat.store.queries import (
     delete_among,
@@ -18,7 +19,7 @@ from celery_taskq_beat.store.queries import (
     rows_among,
     with_heavy_payloads,
 )
-from celery_taskq_beat.store.tables import backfills, schedules, skips
+from celery_taskq_beat.store.tables import backfills, schedules
 
 COLUMNS = ScheduleRow._fields[: ScheduleRow._fields.index("id") + 1]
 _EDITED = ("id", *(name for name in COLUMNS if name not in ("id", "version", "run_count")))
@@ -50,20 +51,25 @@ def by_id(link: Link, schedule_id: int, *, lock: bool = False) -> ScheduleRow | 
 
 def _by_id(link: Link, lock: bool) -> Executable:
     query = select(*schedules.c[COLUMNS]).where(link.dialect.among(schedules.c.id, "keys"))
-    return query.with_for_update() if lock else query
+    return (
+        by_key_alone(query, schedules).order_by(schedules.c.id).with_for_update() if lock else query
+    )
 
 
 def by_identity(
     link: Link, identities: Iterable[Identity], *, lock: bool = False
 ) -> dict[Identity, ScheduleRow]:
+    """Locks by id, since a search by name would lock neighbours too."""
     wanted = set(identities)
-    statement = link.prepared(_by_identity, lock)
-    found = {}
-    for actors, names in _groups(sorted(wanted)):
-        for row in link.execute(statement, {"actors": actors, "names": names}).all():
-            if (identity := (row[0], row[1])) in wanted:
-                found[identity] = ScheduleRow(*row)
-    return found
+    statement = link.prepared(_by_identity, ("actor", "name", "id") if lock else COLUMNS)
+    rows = [
+        row
+        for actors, names in _groups(sorted(wanted))
+        for row in link.execute(statement, {"actors": actors, "names": names}).all()
+        if (row[0], row[1]) in wanted
+    ]
+    rows = rows_among(link, _by_id, sorted(row.id for row in rows), True) if lock else rows
+    return {(row[0], row[1]): ScheduleRow(*row) for row in rows}
 
 
 def _groups(identities: list[Identity]) -> Iterator[tuple[list[str], list[str]]]:
@@ -81,12 +87,11 @@ def _groups(identities: list[Identity]) -> Iterator[tuple[list[str], list[str]]]
         yield actors, names
 
 
-def _by_identity(link: Link, lock: bool) -> Executable:
+def _by_identity(link: Link, columns: tuple[str, ...]) -> Executable:
     among = link.dialect.among
-    query = select(*schedules.c[COLUMNS]).where(
+    return select(*schedules.c[columns]).where(
         among(schedules.c.actor, "actors"), among(schedules.c.name, "names")
     )
-    return query.with_for_update() if lock else query
 
 
 def page(
@@ -138,6 +143,6 @@ def save(link: Link, rows: Sequence[ScheduleRow]) -> None:
 
 
 def delete(link: Link, schedule_ids: Sequence[int]) -> None:
-    """Their fires stay in history."""
-    for column in (schedules.c.id, backfills.c.schedule_id, skips.c.schedule_id):
+    """Their fires and skipped slots stay until they are pruned."""
+    for column in (schedules.c.id, backfills.c.schedule_id):
         delete_among(link, column, schedule_ids)

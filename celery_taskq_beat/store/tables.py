@@ -112,6 +112,8 @@ backfills = Table(
     *_progress_columns(),
     Column("schedule_id", BigInteger, nullable=False),
     Column("last_slot", Instant, nullable=False),
+    # It was asked for while the schedule was disabled. Any other pauses during a disable.
+    Column("despite_disable", Boolean, nullable=False),
     Index("taskq_backfills_due", "due_at", "id"),
     Index("taskq_backfills_schedule", "schedule_id"),
     sqlite_autoincrement=True,

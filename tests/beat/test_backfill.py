@@ -94,3 +94,10 @@ def test_a_disable_pauses_it_and_it_can_be_cancelled(beat):
 def test_a_bad_range(beat, start, end, words):
     with pytest.raises(InvalidInput, match=words):
         create_schedule("note", "* * * * * *").backfill(start, end)
+
+
+def test_any_disable_pauses_it_but_one_may_be_asked_for_while_disabled(beat):
+    create_schedule("note", "@daily").backfill(YESTERDAY, YESTERDAY)
+    handle = create_schedule("note", "@daily", enabled=False, replace=True)
+    handle.backfill(START, START)
+    assert [task.slot for task in beat.advance(5)] == [START]

@@ -268,3 +268,27 @@ def test_sync(app, beat):
     sync(adopt=True)
     assert states() == {"A": "retired", "B": "enabled"}
     assert names(beat.advance(hours=1)) == ["B"]
+
+
+def test_add_periodic_task_takes_schedule_options(app, beat, tasks):
+    app.add_periodic_task(
+        crontab(hour=12, minute=0), tasks.note.s(), timezone="Asia/Tokyo", queue="q"
+    )
+    assert [(task.slot, task.options) for task in beat.advance(days=1)] == [
+        (at("03:00"), {"queue": "q"})
+    ]
+
+
+def test_code_takes_over_once_the_operators_schedule_is_deleted(beat):
+    handle = create_schedule("note", "0 5 * * *", name="A")
+    redeploy(beat, hourly("A"))
+    handle.delete()
+    beat.advance(seconds=5)
+    assert names(beat.advance(hours=1)) == ["A"]
+
+
+def test_plain_arguments_need_no_accepted_serializer(beat):
+    redeploy(beat, hourly("A", args=[(1, 2)], options={"serializer": "pickle"}))
+    assert [(t.args, t.options) for t in beat.advance(hours=1)] == [
+        ([(1, 2)], {"serializer": "pickle"})
+    ]

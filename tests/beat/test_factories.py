@@ -99,7 +99,7 @@ def test_a_short_outage_costs_a_daily_job_nothing(beat, factories):
 def test_a_slot_is_given_up_at_the_end_of_the_window_and_can_be_resent(beat, factories):
     handle = create_schedule("note", "0 9 * * *", payload_factory=factories.add(broken, "f"))
     beat.advance_to(at("12:00"))
-    assert factories.calls["f"] == 7  # the last at 09:31:30; the next would be past 10:00
+    assert factories.calls["f"] == 8  # the last at 10:00, less than a doubled delay after 09:31:30
     (fire,) = handle.history()
     assert (fire.state, fire.slot, handle.refresh().consecutive_failures) == (
         "failed",
@@ -271,3 +271,34 @@ def test_run_now_gives_up_on_a_hung_factory(app, beat, factories):
     with pytest.raises(FactoryFailed, match=r"did not return within 0\.05 s"):
         handle.run_now()
     assert (handle.history(), handle.refresh().consecutive_failures) == ([], 0)
+
+
+def test_one_hiccup_does_not_fail_a_whole_backlog(beat, factories):
+    path = factories.add(lambda slot: {} if beat.now > at("00:16") else broken(slot), "f")
+    handle = create_schedule("note", "*/5 * * * *", payload_factory=path)
+    beat.clock.advance(minutes=16)
+    assert slots(beat.advance(minutes=1)) == ["00:05", "00:10", "00:15"]
+    assert handle.refresh().enabled
+
+
+def test_a_backlog_earns_strikes_no_faster_than_slots_come(beat, factories):
+    handle = create_schedule("note", 10, payload_factory=factories.add(broken))
+    beat.clock.advance(minutes=5)
+    beat.advance(seconds=19)
+    assert handle.refresh().consecutive_failures == 2
+
+
+@on_sqlite
+@pytest.mark.parametrize(
+    ("catch_up", "down", "expected"), [("latest", 72, "00:00"), ("none", 1, "01:00")]
+)
+def test_a_deferral_keeps_only_the_slot_that_was_to_fire(
+    app, beat, factories, catch_up, down, expected
+):
+    app.conf.taskq_factory_concurrency = 1
+    slow = factories.add(taking(beat, 4), "slow")
+    create_schedule("other", "@hourly", catch_up="latest", payload_factory=slow)
+    create_schedule("note", "@hourly", catch_up=catch_up, payload_factory=plain)
+    beat.tick()
+    beat.clock.advance(hours=down, seconds=58)
+    assert slots(task for task in beat.advance(minutes=5) if task.actor == "note") == [expected]

@@ -228,7 +228,7 @@ def test_failing_lazy_arguments_are_never_auto_disabled(app, beat):
     app.conf.beat_schedule = {"lazy": entry}
     assert beat.advance(minutes=6, seconds=45) == []
     answers["key"] = 7
-    assert [task.args for task in beat.advance(seconds=15)] == [[7]]
+    assert slots(beat.advance(seconds=15)) == ["00:06", "00:07"]
 
 
 class OnlyIsDue(BaseSchedule):

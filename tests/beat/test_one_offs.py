@@ -8,17 +8,21 @@ from sqlalchemy import create_engine, select
 from sqlalchemy.orm import Session
 
 from celery_taskq_beat import (
+    Actor,
+    CronScheduleSpec,
     InvalidInput,
     NotFound,
     OneOff,
     UnknownActor,
     cancel_scheduled,
     create_schedule,
+    create_schedules,
     list_fires,
     list_scheduled,
     resend,
     schedule_many,
     schedule_once,
+    set_limit,
 )
 from celery_taskq_beat.api.maintenance import reseal
 from celery_taskq_beat.store import tables
@@ -296,3 +300,42 @@ def test_encryption_and_key_rotation(app, beat, caplog):
     fired += use(new) + beat.advance_to(at("01:00"))
     assert [task.args for task in fired] == [["secret"]] * 4
     assert "secret" not in caplog.text
+
+
+@pytest.mark.parametrize("store_kind", ["postgresql", "mysql"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda handle, c: handle.delete(connection=c),
+        lambda handle, c: handle.update(args=[1], connection=c),
+        lambda handle, c: handle.run_now(connection=c),
+        lambda _, c: set_limit("note", 9, connection=c),
+        lambda _, c: create_schedules(
+            [CronScheduleSpec("note", 9, name=n) for n in "abcde"], connection=c
+        ),
+        lambda _, c: create_schedules(
+            [CronScheduleSpec("note", 9, name=n) for n in "vwxyz"], True, connection=c
+        ),
+    ],
+)
+def test_an_open_change_to_schedules_holds_up_no_other(beat, tasks, engine, call):
+    solo = tasks.add("solo", base=Actor, singleton=True)
+    handle = create_schedule(solo, "@daily")
+    create_schedule(solo, 1, name="rival")
+    create_schedules(CronScheduleSpec("note", "@daily", name=name) for name in "vwxyz")
+    create_schedule("other", 1, catch_up="latest")
+    beat.tick()
+    with engine.connect() as connection:
+        call(handle, connection)
+        beat.clock.advance(3)
+        assert "other" in [task.actor for task in beat.tick()]
+
+
+@on_sqlite
+def test_a_task_may_have_a_parameter_named_actor(beat):
+    schedule_once("note", run_in=0, actor="clerk")
+    schedule_once(actor="other", run_in=1)
+    assert [(t.actor, t.kwargs) for t in beat.advance(1)] == [
+        ("note", {"actor": "clerk"}),
+        ("other", {}),
+    ]

@@ -154,7 +154,7 @@ def test_a_users_own_serializer_is_used(app):
 
 
 def test_pickle_is_neither_written_nor_read_unless_accepted(app):
-    call = Call("job", [SECRET], {}, {"serializer": "pickle"})
+    call = Call("job", [{1: SECRET}], {}, {"serializer": "pickle"})
     assert "accept_content" in failure(InvalidInput, codec_of(app).encode, call)
     app.conf.accept_content = ["pickle"]
     stored = codec_of(app).encode(call)

@@ -87,6 +87,7 @@ def upgrade(schema: str | None) -> None:
         sa.Column("deferred_at", Instant),
         sa.Column("schedule_id", sa.BigInteger, nullable=False),
         sa.Column("last_slot", Instant, nullable=False),
+        sa.Column("despite_disable", sa.Boolean, nullable=False),
         sqlite_autoincrement=True,
     )
     steps.index("taskq_backfills", "due", ["due_at", "id"])
