@@ -29,15 +29,23 @@ KINDS = {
 QUEUE = "soak"
 
 # A signal from outside would nearly always find a beat asleep. So a beat that finds the file
-# `aim-PID` says when it is in the middle of a batch, and stays there for a moment.
+# `aim-PID` removes it when its batch is half sent, and stays there for a moment.
 _AIMING = """
+from pathlib import Path
 from celery.signals import after_task_publish
+
+since_aimed = []
 
 @after_task_publish.connect
 def stand_still(**_):
-    if os.path.exists(aim := f"aim-{os.getpid()}") and not hash(time.time()) % 20:
-        os.remove(aim)
-        time.sleep(0.1)
+    if os.path.exists(aim := f"aim-{os.getpid()}"):
+        since_aimed.append(None)
+        if len(since_aimed) == 3:
+            time.sleep(0.1)  # Beat then writes what it has buffered.
+        elif len(since_aimed) >= 6:
+            since_aimed.clear()
+            Path(aim).unlink(missing_ok=True)
+            time.sleep(0.1)
 """
 
 
