@@ -1,6 +1,17 @@
 """Runs every topic but the soak, with RedBeat's burst measured once for all of them."""
 
-from benchmarks import burst, factories, guard, importing, once, overlap, pages, scaling, tenants
+from benchmarks import (
+    burst,
+    factories,
+    guard,
+    importing,
+    once,
+    overlap,
+    pages,
+    scaling,
+    telemetry,
+    tenants,
+)
 from benchmarks.harness.report import main
 
-main(burst, once, tenants, factories, overlap, scaling, guard, pages, importing)
+main(burst, once, tenants, factories, overlap, scaling, guard, pages, importing, telemetry)

@@ -94,9 +94,9 @@ def store_rows(
     """Refuses before it writes, so that a caller's transaction is left with no part of them."""
     taken: set[Identity] = set()
     for part in chunks(rows):
-        for old in schedules.by_identity(link, [row.identity for row in part]).values():
-            _require_replaceable(old, replace)
-            taken.add(old.identity)
+        for row in schedules.by_identity(link, [row.identity for row in part]).values():
+            _require_replaceable(row, replace)
+            taken.add(row.identity)
     stored: dict[Identity, ScheduleRow] = {}
     for part in chunks(sorted(rows, key=lambda row: row.identity)):
         schedules.insert(link, [row for row in part if row.identity not in taken])

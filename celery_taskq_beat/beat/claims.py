@@ -97,7 +97,7 @@ class Claimer:
         calls = [broken.get(row.actor) or self._decoded(row.actor, row.payload) for row in rows]
         claim = Claim()
         with self._database.transaction() as link:
-            versions = due.lock(link, "once", [row.id for row in rows])
+            versions = once.lock(link, [row.run_key for row in rows])
             identity_keys = {row.identity_key for row in rows}
             ledger = open_ledger(
                 link, self._runtime, policies, wait=False, identity_keys=identity_keys

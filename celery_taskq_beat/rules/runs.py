@@ -92,7 +92,7 @@ def judge(attempt: Attempt, case: Case, pending_timeout: timedelta) -> Verdict:
         return RUN
     if fire.is_cancelled:
         return Verdict("revoke", fire.error or "revoked")
-    if fire.state in ("unsent", "running") or (member and fire.state in ENDED):
+    if (fire.state in ("unsent", "running") and not fire.late) or (member and fire.state in ENDED):
         return RUN
     is_pending = fire.state in ("sent", "retrying") and fire.seen_at > case.now - pending_timeout
     return RUN if is_pending and not fire.late else READMIT

@@ -119,7 +119,8 @@ class Database:
             with self.engine.connect() as connection:
                 yield connection
         except (exc.DBAPIError, exc.TimeoutError) as error:
-            self.close()  # Its connections may be to a server that is now a read-only standby.
+            if isinstance(error, exc.DBAPIError):
+                self.close()  # The pool may lead to a server that is now a read-only standby.
             # Later lines of a driver's message may quote the row.
             cause = str(getattr(error, "orig", error)).strip().partition("\n")[0]
             raise StoreUnavailable(f"The store at {self} failed: {cause}") from None

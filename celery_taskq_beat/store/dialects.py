@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from sqlalchemy import (
     ARRAY,
@@ -31,6 +31,7 @@ from celery_taskq_beat.store.columns import MYSQL, Exact, FireId, Instant, Lines
 # A server ends a transaction that has been silent this long, which frees a frozen beat's rows.
 FROZEN_SECONDS = 3
 
+Statement = TypeVar("Statement")
 Changes = Callable[[Any], Mapping[str, Any]]
 
 
@@ -170,13 +171,14 @@ class MySQL(Dialect):
         )
 
 
-def by_key_alone(statement: Any, table: Table) -> Any:
+def by_key_alone(statement: Statement, table: Table, index: str = "PRIMARY") -> Statement:
     """On a small table MySQL would rather scan, and under REPEATABLE READ lock all it meets."""
+    hinted: Any = statement
     for name in MYSQL:
-        statement = statement.with_hint(
-            text="FORCE INDEX (PRIMARY)", selectable=table, dialect_name=name
+        hinted = hinted.with_hint(
+            text=f"FORCE INDEX ({index})", selectable=table, dialect_name=name
         )
-    return statement
+    return cast(Statement, hinted)
 
 
 def _position(first: Any, second: Any) -> tuple[Any, Any]:

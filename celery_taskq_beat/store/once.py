@@ -8,6 +8,7 @@ from sqlalchemy import Executable, Insert, Integer, bindparam, literal_column, n
 
 from celery_taskq_beat.rows import OnceRow
 from celery_taskq_beat.store.bulk import CHUNK, insert_rows, update_rows
+from celery_taskq_beat.store.dialects import by_key_alone
 from celery_taskq_beat.store.link import Link
 from celery_taskq_beat.store.queries import delete_among, has_tag, page_after, rows_among
 from celery_taskq_beat.store.tables import once
@@ -54,6 +55,19 @@ def cancel(link: Link, run_key: str) -> bool:
 
 def _cancel(_link: Link) -> Executable:
     return once.delete().where(once.c.run_key == bindparam("key"))
+
+
+def lock(link: Link, run_keys: Sequence[str]) -> dict[int, int]:
+    """Locks the entries that nobody else holds, and gives their versions by id.
+
+    It goes by run key, as callers do: on MySQL, another order of locks would deadlock with theirs.
+    """
+    return dict(rows_among(link, _lock, run_keys))
+
+
+def _lock(link: Link) -> Executable:
+    query = select(once.c.id, once.c.version).where(link.dialect.among(once.c.run_key, "keys"))
+    return by_key_alone(query, once, "taskq_once_run_key").with_for_update(skip_locked=True)
 
 
 def remove(link: Link, ids: Sequence[int]) -> None:

@@ -94,7 +94,9 @@ def end(link: Link, attempt: Attempt, outcome: Outcome, pending_timeout: timedel
     elif outcome.ending == "replaced" and not attempt.member:
         lease = rules.canvas_lease(outcome.resume_at or link.now(), pending_timeout)
         changes |= {"state": "running", "seen_at": lease, "finished_at": None, "ends_reached": 0}
-    return _change(link, attempt, table_of(attempt), True, **changes, late=False)
+    if state != "retrying":  # The retry of a run that was once taken for lost is admitted anew.
+        changes["late"] = False
+    return _change(link, attempt, table_of(attempt), True, **changes)
 
 
 def advance_canvas(
@@ -182,7 +184,7 @@ def _take(link: Link, within: timedelta) -> Executable:
         run.winning_copy == copy,
         run.attempt != bindparam("token"),
         or_(
-            and_(run.state == "running", run.retries < retries),
+            and_(run.state == "running", run.retries < retries, ~run.late),
             and_(run.state == "retrying", run.retries <= retries, is_pending),
         ),
     )

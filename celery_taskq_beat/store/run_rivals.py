@@ -35,5 +35,6 @@ def for_key(link: Link, fire_id: str, idempotency_key: str | None) -> bool:
 
 def _has_rival(link: Link, fire_id: str, among: ColumnElement[bool], timeout: timedelta) -> bool:
     # Other late fires start only under the same locks, so they need not wait for each other.
-    query = select(fires.c.id).where(among, blocking(link, timeout), ~fires.c.late)
+    is_ahead = ~fires.c.late | (fires.c.state == "running")
+    query = select(fires.c.id).where(among, blocking(link, timeout), is_ahead)
     return link.execute(query.where(fires.c.id != fire_id).limit(1)).first() is not None

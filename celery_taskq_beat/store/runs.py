@@ -74,7 +74,7 @@ def _renew(link: Link, table: Table) -> Executable:
     return (
         table.update()
         .where(held)
-        .values(state="running", seen_at=link.clock(), finished_at=None, error=None, late=False)
+        .values(state="running", seen_at=link.clock(), finished_at=None, error=None)
     )
 
 
@@ -115,7 +115,7 @@ def _lose(link: Link, table: Table) -> Executable:
     return (
         table.update()
         .where(_chosen(link, table), _is_lost(link, table))
-        .values(state="lost", seen_at=link.clock(), finished_at=link.clock(), error=LOST)
+        .values(state="lost", seen_at=link.clock(), finished_at=link.clock(), error=LOST, late=True)
     )
 
 

@@ -81,7 +81,7 @@ class Guard:
                 actors.lock(link, [case.actor])
             if not (case := run_claims.examine(link, attempt)):
                 return UNRECORDED
-            verdict = rules.judge(attempt, case, self._pending_timeout)
+            verdict = rules.judge(attempt, case, rules.safely_within(self._pending_timeout))
             if verdict == READMIT:
                 verdict = self._readmit(link, attempt.fire_id, case, overlap, is_singleton)
             return self._enact(link, attempt, case, verdict)
