@@ -1,5 +1,7 @@
 """The message headers that tie a task to its fire."""
 
+from datetime import datetime
+from functools import lru_cache
 from typing import Any
 
 from celery_taskq_beat.model import NewFire
@@ -13,12 +15,14 @@ RUN_KEY = "taskq_run_key"
 SCHEDULE_ID = "cron_schedule_id"
 FROM_BEAT = "celery_beat_task"  # Celery's own
 
+_iso = lru_cache(maxsize=64)(datetime.isoformat)  # A burst shares few slots, all in UTC.
+
 
 def headers_of(fire: NewFire, copy: int) -> dict[str, Any]:
     headers: dict[str, Any] = {
         FIRE: fire.id,
         COPY: copy,
-        SLOT: fire.slot.isoformat(),
+        SLOT: _iso(fire.slot),
         SOURCE: fire.source,
     }
     if fire.schedule_id is not None:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
-from itertools import count
+from itertools import chain, count, repeat
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _sequence = count()
@@ -18,7 +18,9 @@ def id_floor(moment: datetime) -> str:
 def fire_ids(now: datetime) -> Iterator[str]:
     """The time, then a count that keeps one instant's ids in order, then 48 random bits."""
     prefix = id_floor(now)
-    while True:
-        noise = os.urandom(6 * 32).hex()
+    for size in chain(
+        [1], repeat(512)
+    ):  # Asking the system gives up the GIL, so it is asked seldom.
+        noise = os.urandom(6 * size).hex()
         for start in range(0, len(noise), 12):
             yield f"{prefix}{0x8000 | next(_sequence) & 0x3FFF:x}-{noise[start : start + 12]}"

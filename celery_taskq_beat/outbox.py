@@ -45,7 +45,6 @@ class Outbox:
         """Publishes, and adds the result to `report`. `leased_at` is from `time.monotonic`."""
         deadline = leased_at + SEND_WINDOW.total_seconds()
         published = self.sender.publish(messages, deadline, self.reporter.around_send)
-        self._unsettled.append(published)
         report.fired += [message.fire for message in published.sent]
         report.events += [
             about_fire("cron fire failed", message.fire, error=reason)
@@ -53,8 +52,9 @@ class Outbox:
         ]
         return published
 
-    def settle(self) -> None:
+    def settle(self, *more: Published) -> None:
         """What fails here is settled by the next call, and never sent again by this outbox."""
+        self._unsettled += more
         while self._unsettled:
             published = self._unsettled[0]
             reasons = {message.fire.id: printable(why) for message, why in published.refused}
@@ -80,7 +80,7 @@ def send_now(runtime: Runtime, message: Outgoing, leased_at: float) -> None:
     if published.outage:
         logger.warning("Beat will send fire %s later: %s", message.fire.id, published.outage)
     try:
-        outbox.settle()
+        outbox.settle(published)
     except StoreUnavailable as error:
         logger.warning("Fire %s is not marked as sent: %s", message.fire.id, error)
     outbox.reporter.emit(report)

@@ -1,8 +1,6 @@
 """History, and sending a fire anew."""
 
-import threading
 from collections.abc import Iterator
-from concurrent.futures import Future
 from datetime import datetime
 from itertools import islice
 from typing import Any, get_args
@@ -13,7 +11,7 @@ from celery_taskq_beat import values
 from celery_taskq_beat.api.on_demand import fire_now
 from celery_taskq_beat.calls import app_of, name_of
 from celery_taskq_beat.declarations.collect import Declarations
-from celery_taskq_beat.errors import FactoryFailed, InvalidInput, NotFound, quoted
+from celery_taskq_beat.errors import InvalidInput, NotFound, quoted
 from celery_taskq_beat.model import UNSUCCESSFUL, Call, Fire, FireState, NewFire, Source
 from celery_taskq_beat.payloads import FactoryCall
 from celery_taskq_beat.rows import LAZY_ARGUMENTS, ScheduleRow
@@ -22,6 +20,7 @@ from celery_taskq_beat.store import fires, history, schedules
 from celery_taskq_beat.store.bulk import CHUNK
 from celery_taskq_beat.store.history import FireFilter
 from celery_taskq_beat.store.link import Link
+from celery_taskq_beat.threads import in_background
 
 
 def list_fires(
@@ -123,16 +122,7 @@ def call_for_slot(runtime: Runtime, row: ScheduleRow, slot: datetime) -> tuple[C
         return runtime.codec.decode(row.actor, row.payload), row.payload
     lazy_calls = Declarations(runtime).lazy_calls if row.payload_factory == LAZY_ARGUMENTS else {}
     factory = FactoryCall(runtime, row, slot, lazy_calls)
-    result: Future[tuple[Call, bytes]] = Future()
-
-    def run() -> None:
-        runtime.app.set_current()
-        try:
-            result.set_result(factory.run())
-        except FactoryFailed as error:
-            result.set_exception(error)
-
-    threading.Thread(target=run, name="taskq-factory", daemon=True).start()
+    result = in_background(runtime.app, "factory", factory.run)
     timeout = runtime.settings.payload_factory_timeout.total_seconds()
     try:
         return result.result(timeout)

@@ -17,6 +17,7 @@ from celery_taskq_beat.rows import Identity
 from celery_taskq_beat.rules.budget import Budget, Grant
 from celery_taskq_beat.rules.outcome import Plan
 from celery_taskq_beat.runtime import Runtime
+from celery_taskq_beat.threads import in_background
 
 
 @dataclass
@@ -117,12 +118,9 @@ class Factories:
 
     def _fill(self, now: float) -> None:
         while flight := self._next_flight(now):
-            thread = threading.Thread(target=self._work, args=(flight,), name="taskq-factory")
-            thread.daemon = True  # One that never returns must not keep beat from exiting.
-            thread.start()
+            in_background(self._runtime.app, "factory", self._work, flight)
 
     def _work(self, flight: _Flight | None) -> None:
-        self._runtime.app.set_current()
         while flight:
             row, owed = flight.plan[:2]
             try:

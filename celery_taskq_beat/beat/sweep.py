@@ -1,16 +1,18 @@
 """One pass over what is due in a lane."""
 
-from collections.abc import Collection
+from collections import deque
+from collections.abc import Callable, Collection
 from datetime import UTC, datetime, timedelta
-from typing import Any
 
 from celery_taskq_beat.store import due
-from celery_taskq_beat.store.due import Lane, Position, Share
-from celery_taskq_beat.store.link import Link
+from celery_taskq_beat.store.database import Database
+from celery_taskq_beat.store.due import Lane, Page, Position, Share
 
 _START: Position = (datetime(1000, 1, 1, tzinfo=UTC), 0)
 _LAST_ID = 2**62
 _ON_TIME = timedelta(seconds=5)
+_BYTES_AHEAD = 12 * 1024 * 1024
+_BYTES_OF_A_ROW = 1000  # without its payload
 
 
 class Sweep:
@@ -20,36 +22,58 @@ class Sweep:
     all started at the same end would lose most of their claims.
     """
 
-    def __init__(self, lane: Lane, share: Share | None, pending_timeout: timedelta) -> None:
+    def __init__(
+        self, database: Database, lane: Lane, share: Share | None, pending_timeout: timedelta
+    ) -> None:
         self.lane = lane
-        self.has_more = False
+        self._database = database
         self._pending_timeout = pending_timeout
         self._unused_share = share
         self._share: Share | None = None
         self._after = _START
+        self._ahead: deque[Page] = deque()
 
-    def next_rows(
-        self, link: Link, now: datetime, limit: int, without_actors: Collection[str] = ()
-    ) -> list[Any]:
-        def read(after: Position, most: int) -> due.Page:
-            return due.page(
-                link, self.lane, now, after, most,
-                pending_timeout=self._pending_timeout, share=self._share,
-                without_actors=without_actors,
-            )  # fmt: skip
+    def next_page(self, now: datetime, limit: int, without_actors: Collection[str] = ()) -> Page:
+        if self._ahead and len(self._ahead[0].rows) > 2 * limit:  # The broker has slowed down.
+            self._ahead.clear()
+            self._after = _START
+        if not self._ahead:
+            return self._read(now, limit, without_actors)
+        return Page(self._ahead.popleft().rows, has_more=True)  # Others may have come due since.
 
-        rows, self.has_more = read(self._after, limit)
-        if not self.has_more:
-            self.has_more = self._share is not None
-            self._after = _START if self._share else (now, _LAST_ID)
-            self._share = None
-            return rows
+    def read_ahead(self, moment: datetime, limit: int, has_time: Callable[[], bool]) -> None:
+        """Reads now what will be due at `moment`. A row that changes meanwhile loses its claim."""
+        size = 0
+        while size < _BYTES_AHEAD and has_time():
+            page = self._read(moment, limit, ())
+            self._ahead.append(page)
+            size += sum(_BYTES_OF_A_ROW + len(row.payload) for row in page.rows)
+            if not page.has_more or self._after == _START:
+                self._after = _START
+                return
+
+    def _read(self, now: datetime, limit: int, without_actors: Collection[str]) -> Page:
+        def read(after: Position, most: int) -> Page:
+            with self._database.along_indexes() as link:
+                return due.page(
+                    link, self.lane, now, after, most,
+                    pending_timeout=self._pending_timeout, share=self._share,
+                    without_actors=without_actors,
+                )  # fmt: skip
+
+        rows, has_more = read(self._after, limit)
+        if not has_more:
+            had_share, self._share = self._share is not None, None
+            self._after = _START if had_share else (now, _LAST_ID)
+            return Page(rows, had_share)
         if rows:
             self._after = (rows[-1].due_at, rows[-1].id)
         if self._unused_share:
             place, beats = self._share = self._unused_share
             self._unused_share = None
             rows = [row for row in rows if (row.id + place) % beats == 0]
-        # What has only just come due does not wait for the end of a backlog.
-        on_time = (max(self._after[0], now - _ON_TIME), _LAST_ID)
-        return rows + read(on_time, max(1, limit // 5)).rows
+        if self._after[0] < now:
+            # What has only just come due does not wait for the end of a backlog.
+            on_time = (max(self._after[0], now - _ON_TIME), _LAST_ID)
+            rows += read(on_time, max(1, limit // 5)).rows
+        return Page(rows, True)

@@ -5,9 +5,11 @@ import secrets
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 from celery_taskq_beat.beat.claims import Claim, Claimer
+from celery_taskq_beat.beat.dispatch import Dispatcher
 from celery_taskq_beat.beat.factories import Factories
 from celery_taskq_beat.beat.outage import Outage
 from celery_taskq_beat.beat.planning import plan_rows
@@ -18,19 +20,16 @@ from celery_taskq_beat.declarations.collect import Declarations
 from celery_taskq_beat.errors import ConfigurationError, StoreError, StoreNotReady
 from celery_taskq_beat.model import REPORT_GRACE
 from celery_taskq_beat.outbox import Outbox, Sender, process_name
-from celery_taskq_beat.publisher import HeldUp
-from celery_taskq_beat.rules.outcome import Plan
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import due
 from celery_taskq_beat.store.database import Database
-from celery_taskq_beat.store.due import Lane, Look, Queue
+from celery_taskq_beat.store.due import Lane, Look
 from celery_taskq_beat.telemetry.reporter import Reporter
 
 logger = logging.getLogger(__name__)
 
-BATCH = 500
-_SMALLEST_BATCH = 10
 _SOON = 0.05
+_LEAD = 0.6  # for reading a burst before it is due
 _GATHER = 0.02  # for quick factories to end, so that they share a claim
 _STATIC_LANES = (Lane("schedules"), Lane("once"), Lane("backfills"))
 _FACTORY_LANES = (Lane("schedules", with_factory=True), Lane("backfills", with_factory=True))
@@ -57,12 +56,12 @@ class Beat:
         self._presence = Presence(runtime, database, declarations, self._reporter)
         self._upkeep = Upkeep(runtime, database)
         self._outage = Outage()
-        self._batch = BATCH
-        self._has_leftovers = False  # fires that this beat claimed and did not get out
+        self._dispatcher = Dispatcher(runtime, self._outbox)
         self._was_locked_out = False
         self._full_actors: set[str] = set()
         self._missing_factories: set[str | None] = set()
         self._factory_sweeps: list[Sweep] = []
+        self._read_ahead: tuple[datetime, list[Sweep]] | None = None
         for problem in declarations.problems:
             logger.error("%s", problem)
         for warning in declarations.warnings:
@@ -87,7 +86,7 @@ class Beat:
         try:
             return self._tick()
         except Exception as error:
-            self._has_leftovers = True  # A claim may have committed unseen.
+            self._dispatcher.recover()
             self.factories.abandon()
             if isinstance(error, StoreError):
                 self._presence.lose_touch()
@@ -112,72 +111,111 @@ class Beat:
             self._missing_factories.clear()
             self._upkeep.notice_dead_workers(self._presence.seconds_in_touch)
         deadline = monotonic() + settings.tick_deadline.total_seconds()
-        sweeps = self._new_sweeps(_STATIC_LANES)
+        done_before = self._dispatcher.done
         if not self.factories.is_open:
             self._factory_sweeps = self._new_sweeps(_FACTORY_LANES)
-        has_more, is_first = True, True
-        while has_more and not self.is_stopping and monotonic() < deadline:
-            with self._database.connect() as link:
-                look = due.look(link)
-            looked_at = monotonic()
-            if is_first and "once" in look.due:
-                self._full_actors = self._claimer.still_full(self._full_actors)
-            has_more, is_first = self._serve(look, sweeps), False
-        if is_first or has_more:
+        look, looked_at = self._look()
+        sweeps = self._sweeps_for(look)
+        if "once" in look.due:
+            self._full_actors = self._claimer.still_full(self._full_actors)
+        while has_more := self._serve(look, sweeps):
+            if self.is_stopping or monotonic() >= deadline:
+                break
+            look, looked_at = self._look()
+        self._dispatcher.finish()
+        self.has_changed |= self._dispatcher.done > done_before
+        has_more_to_prune = self._upkeep.prune(look.now, look.upcoming)
+        if has_more or self.has_changed:
             return 0
         pause = min(settings.tick_interval.total_seconds(), self._presence.seconds_to_heartbeat)
-        if self._upkeep.prune(look.now, look.upcoming) or self._was_locked_out:
+        if has_more_to_prune or self._was_locked_out:
             pause = min(pause, _SOON)
         if look.upcoming:
-            pause = min(
-                pause, (look.upcoming - look.now).total_seconds() - (monotonic() - looked_at)
-            )
-        return 0 if self.has_changed else max(pause, 0)
+            due_at = looked_at + (look.upcoming - look.now).total_seconds()
+            pause = min(pause, self._prepare_for(look.upcoming, due_at))
+        return max(pause, 0)
+
+    def _prepare_for(self, upcoming: datetime, due_at: float) -> float:
+        """Reads the rows of the next instant shortly before it. Gives the seconds to wait."""
+        monotonic = self._runtime.monotonic
+        if self._runtime.clock or self.factories.is_open:
+            return due_at - monotonic()
+        if due_at - monotonic() > 1.5 * _LEAD:
+            return due_at - monotonic() - _LEAD
+        if self._read_ahead is None and due_at - monotonic() > _SOON:
+            self._dispatcher.connect()
+            sweeps = self._new_sweeps(_STATIC_LANES)
+            for sweep in sweeps[: 1 if self._full_actors else 2]:
+                sweep.read_ahead(
+                    upcoming, self._dispatcher.batch_size, lambda: due_at - monotonic() > _SOON
+                )
+            self._read_ahead = upcoming, sweeps
+        return due_at - monotonic()
+
+    def _sweeps_for(self, look: Look) -> list[Sweep]:
+        """Those that have read ahead, if their instant has just come."""
+        if self._read_ahead and self._read_ahead[0] <= look.now:
+            (moment, sweeps), self._read_ahead = self._read_ahead, None
+            if (look.now - moment).total_seconds() < _LEAD:
+                return sweeps
+        elif self._read_ahead and self._read_ahead[0] != look.upcoming:
+            self._read_ahead = None
+        return self._new_sweeps(_STATIC_LANES)
+
+    def _look(self) -> tuple[Look, float]:
+        with self._database.connect() as link:
+            return due.look(link), self._runtime.monotonic()
 
     def _serve(self, look: Look, sweeps: list[Sweep]) -> bool:
         """One batch from each lane that has work. Tells whether any has more."""
-        has_unsent = look.has_lapsed_fires or self._has_leftovers
+        has_unsent = look.has_lapsed_fires or self._dispatcher.has_leftovers
         if not (look.due or has_unsent or self.factories.is_open):
             return False
-        self._outbox.sender.connect()  # While the broker is failing, nothing is claimed.
-        has_more = False
-        if has_unsent:
-            is_settled = self._presence.seconds_in_touch >= REPORT_GRACE.total_seconds()
-            own = self._has_leftovers and (is_settled or not self._presence.has_lost_touch)
-            claim = self._claimer.unsent(self._batch, own=own, lapsed=is_settled)
-            self._has_leftovers &= bool(claim.messages) or not own
-            has_more = self._send(claim) > 0
+        self._dispatcher.connect()  # While the broker is failing, nothing is claimed.
+        has_more = has_unsent and self._send_next_copies()
         for sweep in (*sweeps, *self._factory_sweeps):
-            queue, with_factory = sweep.lane
-            if queue not in look.due or self.is_stopping:
-                continue
-            if with_factory and not self.factories.has_room(self._batch):
-                continue
-            with self._database.connect() as link:
-                without = self._full_actors if queue == "once" else ()
-                rows = sweep.next_rows(link, look.now, self._batch, without)
-            has_more |= sweep.has_more
-            if rows and queue == "once":
-                self._send(self._claimer.one_offs(rows))
-            elif rows:
-                rows = [row for row in rows if row.payload_factory not in self._missing_factories]
-                self._fire(
-                    queue, plan_rows(self._runtime, self.declarations, rows, look.now, self._batch)
-                )
+            has_room = not sweep.lane.with_factory or self.factories.has_room(
+                self._dispatcher.batch_size
+            )
+            if sweep.lane.queue in look.due and has_room and not self.is_stopping:
+                has_more |= self._fire_next_batch(sweep, look.now)
         if self.factories.is_open and not self.is_stopping and not self._runtime.clock:
             self.factories.wait(_GATHER, for_all=True)
-            self.harvest()
+            self.harvest(more_follows=has_more)
         return has_more
 
-    def _fire(self, queue: Queue, plans: list[Plan]) -> None:
-        unfunded = [p for p in plans if p.row.payload_factory and p.owed and p.owed.slots]
-        self.factories.offer(unfunded)
-        if unfunded:
+    def _send_next_copies(self) -> bool:
+        """Tells whether any went out."""
+        dispatcher, presence = self._dispatcher, self._presence
+        dispatcher.finish()  # The batch in hand is unsent too, but it is no leftover.
+        done_before = dispatcher.done
+        is_settled = presence.seconds_in_touch >= REPORT_GRACE.total_seconds()
+        own = dispatcher.has_leftovers and (is_settled or not presence.has_lost_touch)
+        claim = self._claimer.unsent(dispatcher.batch_size, own=own, lapsed=is_settled)
+        dispatcher.has_leftovers &= bool(claim.messages) or not own
+        self._send(claim)
+        return dispatcher.done > done_before
+
+    def _fire_next_batch(self, sweep: Sweep, now: datetime) -> bool:
+        """Tells whether the lane has more."""
+        queue, size = sweep.lane.queue, self._dispatcher.batch_size
+        rows, has_more = sweep.next_page(now, size, self._full_actors if queue == "once" else ())
+        is_burst = has_more and len(rows) > size // 4
+        if queue == "once":
+            if rows:
+                self._send(self._claimer.one_offs(rows), is_burst)
+            return has_more
+        if self._missing_factories:
+            rows = [row for row in rows if row.payload_factory not in self._missing_factories]
+        plans = plan_rows(self._runtime, self.declarations, rows, now, size)
+        if sweep.lane.with_factory:
+            self.factories.offer([plan for plan in plans if plan.owed and plan.owed.slots])
             plans = [plan for plan in plans if not (plan.owed and plan.owed.slots)]
         if plans:
-            self._send(self._claimer.slots(queue, plans))
+            self._send(self._claimer.slots(queue, plans), is_burst)
+        return has_more
 
-    def harvest(self) -> None:
+    def harvest(self, *, more_follows: bool = False) -> None:
         """Claims the slots whose factory has ended, and defers those that got no time."""
         harvest = self.factories.collect()
         if harvest.missing and self._presence.is_in_rollout():
@@ -193,39 +231,14 @@ class Beat:
             for lane in _FACTORY_LANES:
                 is_backfill = lane.queue == "backfills"
                 if own := [plan for plan in plans if bool(plan.row.backfill_of) == is_backfill]:
-                    self._send(act(lane.queue, own))
+                    self._send(act(lane.queue, own), more_follows)
 
-    def _send(self, claim: Claim) -> int:
-        """Publishes, settles and reports a claim. Counts the fires that left the outbox."""
+    def _send(self, claim: Claim, more_follows: bool = False) -> None:
         self.has_changed |= claim.has_changed
         self._was_locked_out |= claim.was_locked_out
         self._full_actors.update(claim.full_actors)
-        try:
-            if not claim.messages:
-                return 0
-            started = time.monotonic()
-            published = self._outbox.deliver(claim.messages, claim.leased_at, claim.report)
-            done = len(published.sent) + len(published.refused)
-            # What is held up waits out its lease, so that it does not slow every tick.
-            is_held_up = isinstance(published.outage, HeldUp)
-            self._has_leftovers |= done < len(claim.messages) and not is_held_up
-            self._outbox.settle()
-        finally:
-            self._reporter.emit(claim.report)
-        if is_held_up:
-            logger.error("A fire will be sent later. %s", published.outage)
-        elif published.outage:
-            raise published.outage
-        if done:
-            # A slow transport gets batches that it can finish well inside their lease.
-            per_second = int(done / max(time.monotonic() - started, 1e-6))
-            is_slow = per_second < done
-            self._batch = (
-                max(_SMALLEST_BATCH, per_second) if is_slow else min(BATCH, 2 * self._batch)
-            )
-            self.has_changed = True
-        return done
+        self._dispatcher.send(claim, more_follows=more_follows)
 
     def _new_sweeps(self, lanes: tuple[Lane, ...]) -> list[Sweep]:
         timeout = self._runtime.settings.pending_timeout
-        return [Sweep(lane, self._presence.share, timeout) for lane in lanes]
+        return [Sweep(self._database, lane, self._presence.share, timeout) for lane in lanes]

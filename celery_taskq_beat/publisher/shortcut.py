@@ -31,6 +31,7 @@ class Shortcut:
         amqp, conf = app.amqp, app.conf
         self._actor = actor
         self._amqp = amqp
+        self._create, self._send = amqp.create_task_message, amqp.send_task_message
         self._levels = conf.task_repr_maxlevels
         self._check = getattr(task, "__header__", None) if task and task.typing else None
         self._dump_models = None
@@ -66,7 +67,7 @@ class Shortcut:
         if self._dump_models:
             args, kwargs = self._dump_models(args, kwargs)
         amqp = self._amqp
-        message = amqp.create_task_message(
+        message = self._create(
             task_id,
             self._actor,
             args,
@@ -75,7 +76,7 @@ class Shortcut:
             kwargsrepr=self._repr(kwargs, kwargs.values(), amqp.kwargsrepr_maxsize),
             **self._fields,
         )
-        amqp.send_task_message(recorder, self._actor, message, headers=headers, **self._route)
+        self._send(recorder, self._actor, message, headers=headers, **self._route)
 
     def _repr(self, value: Any, items: Any, limit: int | None) -> str:
         """Celery's `saferepr`, which equals `repr` for short, flat data with nothing to escape."""

@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from sqlalchemy import ARRAY, Executable, Insert, Table, bindparam, cast, func, select
+from sqlalchemy import Executable, Insert, Table, bindparam, cast, func, select
 
-from celery_taskq_beat.store.dialects import by_key_alone, plain_type
+from celery_taskq_beat.store.arrays import array_for, plain_type
+from celery_taskq_beat.store.dialects import by_key_alone
 from celery_taskq_beat.store.link import Link
 
 CHUNK = 1000
@@ -96,10 +97,7 @@ def _parameters(table: Table, names: Sequence[str]) -> dict[str, Any]:
 
 
 def _unnest(table: Table, names: Sequence[str]) -> Any:
-    arrays = (
-        bindparam(f"new_{name}", type_=ARRAY(plain_type(table.c[name]), dimensions=1))
-        for name in names
-    )
+    arrays = (array_for(table.c[name], f"new_{name}") for name in names)
     return func.unnest(*arrays).table_valued(*names).render_derived("given")
 
 

@@ -73,8 +73,12 @@ class Lines(TypeDecorator[tuple[str, ...]]):
     impl = Exact(None)
     cache_ok = True
 
-    def process_bind_param(self, value: tuple[str, ...] | None, dialect: Dialect) -> str | None:
+    @staticmethod
+    def joined(value: tuple[str, ...] | None) -> str | None:
         return "\n".join(("", *value, "")) if value else None
+
+    def process_bind_param(self, value: tuple[str, ...] | None, dialect: Dialect) -> str | None:
+        return self.joined(value)
 
     def process_result_value(self, value: str | None, dialect: Dialect) -> tuple[str, ...]:
         return tuple(value.strip("\n").split("\n")) if value else ()

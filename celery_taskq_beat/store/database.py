@@ -4,7 +4,7 @@ import os
 import re
 import time
 from collections.abc import Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -108,6 +108,10 @@ class Database:
             connection.exec_driver_sql(self.dialect.begin)
             yield self.borrow(connection)
             connection.commit()
+
+    def along_indexes(self) -> AbstractContextManager[Link]:
+        """A link for reads that must follow an index, whatever the statistics say."""
+        return self.transaction() if self.dialect.plans_by_transaction else self.connect()
 
     def borrow(self, executor: Executor) -> Link:
         """A link on someone else's connection, inside their transaction."""

@@ -7,15 +7,12 @@ from importlib import import_module
 from typing import Any, TypeVar, cast
 
 from sqlalchemy import (
-    ARRAY,
     URL,
     ColumnElement,
-    DateTime,
     Engine,
+    Executable,
     Insert,
-    LargeBinary,
     Table,
-    Text,
     and_,
     any_,
     bindparam,
@@ -23,10 +20,12 @@ from sqlalchemy import (
     func,
     literal_column,
     or_,
+    text,
     tuple_,
 )
 
-from celery_taskq_beat.store.columns import MYSQL, Exact, FireId, Instant, Lines, Payload
+from celery_taskq_beat.store.arrays import array_for
+from celery_taskq_beat.store.columns import MYSQL, Instant
 
 # A server ends a transaction that has been silent this long, which frees a frozen beat's rows.
 FROZEN_SECONDS = 3
@@ -42,6 +41,7 @@ class Dialect:
     begin = "BEGIN IMMEDIATE"
     migration_lock: str | None = None
     migration_unlock: str | None = None
+    plans_by_transaction = False  # whether `begin` also steers the planner
     has_arrays = False
     has_returning = True
     table_exists = "SELECT 1 FROM sqlite_master WHERE name = :name AND :schema IS NULL"
@@ -63,6 +63,10 @@ class Dialect:
     def among(self, column: ColumnElement[Any], parameter: str) -> ColumnElement[bool]:
         """`column` is one of the list that is bound to `parameter`."""
         return column.in_(bindparam(parameter, expanding=True))
+
+    def delete_among(self, table: Table, name: str, schema: str | None) -> Executable:
+        """Deletes the rows whose column `name` is one of the list that is bound to `keys`."""
+        return table.delete().where(self.among(table.c[name], "keys"))
 
     def after(self, first: Any, second: Any) -> ColumnElement[bool]:
         """The two columns sort after the values bound to `after_first` and `after_second`."""
@@ -86,10 +90,13 @@ class PostgreSQL(Dialect):
     # Settings are local to the transaction, because PgBouncer shares sessions.
     begin = (
         "BEGIN ISOLATION LEVEL READ COMMITTED;"
-        f" SET LOCAL idle_in_transaction_session_timeout = '{FROZEN_SECONDS}s'"
+        f" SET LOCAL idle_in_transaction_session_timeout = '{FROZEN_SECONDS}s';"
+        # Statistics always lag behind a queue. Going by them, each page of a burst would sort
+        # all that is due.
+        " SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off"
     )
     migration_lock = "SELECT 1 FROM pg_advisory_xact_lock(hashtext('taskq_migrations'))"
-    has_arrays = True
+    plans_by_transaction = has_arrays = True
     table_exists = (
         "SELECT 1 WHERE to_regclass(concat_ws('.', quote_ident(CAST(:schema AS text)),"
         " CAST(:name AS text))) IS NOT NULL"
@@ -113,7 +120,7 @@ class PostgreSQL(Dialect):
         return literal_column(f"(statement_timestamp(){shift})", Instant)
 
     def among(self, column: ColumnElement[Any], parameter: str) -> ColumnElement[bool]:
-        return column == any_(bindparam(parameter, type_=ARRAY(plain_type(column), dimensions=1)))
+        return column == any_(array_for(column, parameter))
 
 
 class MySQL(Dialect):
@@ -156,6 +163,14 @@ class MySQL(Dialect):
     def as_instant(self, parameter: ColumnElement[Any]) -> ColumnElement[Any]:
         return func.timestamp(parameter, type_=Instant)
 
+    def delete_among(self, table: Table, name: str, schema: str | None) -> Executable:
+        if not table.c[name].primary_key:
+            return super().delete_among(table, name, schema)
+        # A scan would wait for others' locks, and only this form of DELETE takes an index hint.
+        target = ".".join(f"`{part.replace('`', '``')}`" for part in (schema, table.name) if part)
+        delete = text(f"DELETE {target} FROM {target} FORCE INDEX (PRIMARY) WHERE {name} IN :keys")
+        return delete.bindparams(bindparam("keys", expanding=True))
+
     def after(self, first: Any, second: Any) -> ColumnElement[bool]:
         # A row comparison would not become an index range here.
         at_first, at_second = _position(first, second)
@@ -183,18 +198,6 @@ def by_key_alone(statement: Statement, table: Table, index: str = "PRIMARY") -> 
 
 def _position(first: Any, second: Any) -> tuple[Any, Any]:
     return bindparam("after_first", type_=first.type), bindparam("after_second", type_=second.type)
-
-
-def plain_type(column: ColumnElement[Any]) -> Any:
-    """The column's type for a PostgreSQL cast: with no length, which would cut text silently."""
-    kind = column.type
-    if isinstance(kind, Instant):
-        return DateTime(timezone=True)
-    if isinstance(kind, Payload):
-        return LargeBinary()
-    if isinstance(kind, Lines):
-        return kind
-    return Text() if isinstance(kind, Exact | FireId) or kind.python_type is str else kind
 
 
 DIALECTS: dict[str, Dialect] = {"sqlite": Dialect(), "postgresql": PostgreSQL()}

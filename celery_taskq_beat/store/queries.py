@@ -66,7 +66,7 @@ def delete_among(link: Link, column: Any, keys: Sequence[Any]) -> int:
 
 
 def _delete(link: Link, table: Table, name: str) -> Executable:
-    return table.delete().where(link.dialect.among(table.c[name], "keys"))
+    return link.dialect.delete_among(table, name, link.schema)
 
 
 def page_after(

@@ -57,7 +57,7 @@ def at_statement(connection, cursor, statement, *_):
         batch.clear()
     if statement.startswith(("BEGIN", "START TRANSACTION")):
         reach("planned")
-    elif statement.startswith("DELETE FROM taskq_once"):
+    elif statement.startswith("DELETE") and "taskq_once" in statement:
         reach("locked")
 
 @event.listens_for(Engine, "commit")

@@ -17,7 +17,8 @@ from celery_taskq_beat import (
     schedule_once,
     signals,
 )
-from celery_taskq_beat.beat.tick import BATCH, Beat
+from celery_taskq_beat.beat.dispatch import BATCH
+from celery_taskq_beat.beat.tick import Beat
 from celery_taskq_beat.publisher import BrokerUnavailable, HeldUp, Published
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import tables

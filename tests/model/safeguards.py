@@ -6,7 +6,7 @@ from unittest.mock import ANY
 from sqlalchemy import true
 
 from celery_taskq_beat.rules import runs
-from celery_taskq_beat.store import due, fires, keys, load, run_rivals
+from celery_taskq_beat.store import due, fires, keys, load, once, run_rivals
 
 BREAKS = {}
 
@@ -19,24 +19,19 @@ def breaks(*promises):
     return register
 
 
-def _ignore_versions(patch, of):
-    lock = due.lock
-
-    def any_version(link, queue, ids):
-        versions = lock(link, queue, ids)
-        return dict.fromkeys(versions, ANY) if queue == of else versions
-
-    patch.setattr(due, "lock", any_version)
+def _ignore_versions(patch, module):
+    lock = module.lock
+    patch.setattr(module, "lock", lambda *given: dict.fromkeys(lock(*given), ANY))
 
 
 @breaks("twice", "change undone")
 def version_of_schedules(patch):
-    _ignore_versions(patch, "schedules")
+    _ignore_versions(patch, due)
 
 
 @breaks("lost", "ran though withdrawn")
 def version_of_one_offs(patch):
-    _ignore_versions(patch, "once")
+    _ignore_versions(patch, once)
 
 
 @breaks("lost")
