@@ -6,6 +6,7 @@ import sys
 from html import unescape
 from zoneinfo import available_timezones
 
+from sqlalchemy import select
 from starlette.datastructures import Headers, QueryParams
 
 from benchmarks.harness.report import Figure, main, progress
@@ -24,7 +25,7 @@ TINY = (100, 1000, 1000)  # enough to fill a page, with as many fires to a sched
 MOST_TIMINGS = 5000
 LIMIT = 3
 
-_FIRES = """
+FIRES = """
 INSERT INTO taskq_fires (id, task_id, actor, name, schedule_id, source, state, slot, due_at, copy,
     created_at, sent_at, seen_at, started_at, finished_at, worker, error)
 SELECT fire_id, fire_id, actor, name, id, 'schedule', state, at, at, 1,
@@ -37,7 +38,7 @@ FROM (
     FROM generate_series(1, :each) AS n, taskq_schedules AS s
 ) AS made
 """
-_DISABLE = """
+DISABLE = """
 UPDATE taskq_schedules SET due_at = NULL, next_slot = NULL, disabled_by = 'auto',
     consecutive_failures = 3, last_fire_error = 'The factory failed.'
 WHERE id % :every = 0
@@ -47,8 +48,8 @@ WHERE id % :every = 0
 def measure(options):
     with stage(options) as one, stage(options) as other:
         progress("filling the stores")
-        tiny = _readings(one, *TINY)
-        large = _readings(other, options.schedules, options.one_offs, options.fires)
+        tiny = readings(one, _fill(one, *TINY))
+        large = readings(other, _fill(other, options.schedules, options.one_offs, options.fires))
         for name in large:
             pairs = [
                 (seconds_of(tiny[name]), seconds_of(large[name]))
@@ -60,8 +61,7 @@ def measure(options):
             yield Figure(name, big / small, "x", at_most=limit, note=note)
 
 
-def _readings(on, schedules, one_offs, fires):
-    app = _fill(on, schedules, one_offs, fires)
+def readings(on, app):
     on.closing(Runtime.of(app).database)
     site = Site(app, token=None, actions=False, show_arguments=False, hosts=())
 
@@ -73,8 +73,10 @@ def _readings(on, schedules, one_offs, fires):
             raise RuntimeError(f"{target} gave {response.status_code}: {response.body.decode()}")
         return response.body.decode()
 
-    late = "SELECT id, name, due_at FROM taskq_schedules WHERE due_at IS NOT NULL"
-    last_id, last_name, due_at = execute(on.url, f"{late} ORDER BY 3 DESC, 1 DESC OFFSET 30")[0]
+    c = tables.schedules.c
+    late = select(c.id, c.name, c.due_at).where(c.due_at.is_not(None))
+    late = late.order_by(c.due_at.desc(), c.id.desc()).offset(30).limit(1)
+    [(last_id, last_name, due_at)] = execute(on.url, late)
     targets = {
         "overview, with the coming day": "/",
         "schedules": "/schedules",
@@ -100,11 +102,9 @@ def _readings(on, schedules, one_offs, fires):
     return pages | {"status": lambda: status(app)}
 
 
-def _fill(on, schedules, one_offs, fires):
-    note = on.producer()
-    app, zones = note.app, sorted(available_timezones() - {"localtime"})
-    timings = min(schedules, MOST_TIMINGS)
-    specs = [
+def tenant_specs(app, count):
+    zones = sorted(available_timezones() - {"localtime"})
+    return [
         CronScheduleSpec(
             app.signature(f"job{n % 4}"),
             f"{n % 60} {'*' if n % 10 == 0 else n // 60 % 24} * * {'1-5' if n % 7 == 0 else '*'}",
@@ -112,12 +112,17 @@ def _fill(on, schedules, one_offs, fires):
             timezone=zones[n % len(zones)],
             tags=[f"plan{n % 3}"],
         )
-        for n in range(timings)
+        for n in range(count)
     ]
-    create_schedules(specs, app=app)
+
+
+def _fill(on, schedules, one_offs, fires):
+    note = on.producer()
+    app, timings = note.app, min(schedules, MOST_TIMINGS)
+    create_schedules(tenant_specs(app, timings), app=app)
     copies = schedules // timings - 1
     clone_rows(on.url, tables.schedules, copies, id=None, name="name || '-' || n")
-    execute(on.url, _DISABLE, {"every": max(3, schedules // 2000 + 1)})
+    execute(on.url, DISABLE, {"every": max(3, schedules // 2000 + 1)})
     schedule_once(note, run_in=3600, run_key="key")
     spread = f"run_at + n * interval '30 days' / {one_offs}"
     clone_rows(
@@ -129,7 +134,7 @@ def _fill(on, schedules, one_offs, fires):
         run_at=spread,
         due_at=spread,
     )
-    execute(on.url, _FIRES, {"each": max(1, fires // schedules)})
+    execute(on.url, FIRES, {"each": max(1, fires // schedules)})
     execute(on.url, "VACUUM ANALYZE")
     return app
 

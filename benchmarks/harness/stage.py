@@ -1,4 +1,4 @@
-"""A scratch PostgreSQL database, queue and project, and the timing of a burst on them."""
+"""A scratch database, queue and project, and the timing of a burst on them."""
 
 import re
 import statistics
@@ -62,11 +62,14 @@ class Idle(NamedTuple):
 
 
 class Stage:
-    def __init__(self, stack, options, broker_kind, python):
+    def __init__(self, stack, options, broker_kind, python, database):
         self._stack = stack
         self._loglevel = options.loglevel
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="taskq-benchmark-"))
-        self.url = stack.enter_context(scratch_database("postgresql"))
+        if database == "sqlite":
+            self.url = f"sqlite:///{folder}/store.db"
+        else:
+            self.url = stack.enter_context(scratch_database(database))
         self.broker = self.closing(ScratchBroker(services.require(broker_kind), prefix_keys=False))
         self.queued = stack.enter_context(self.broker.gauge())
         self.project = self.closing(Project(folder, python=python))
@@ -175,9 +178,9 @@ class Stage:
 
 
 @contextmanager
-def stage(options, broker_kind="redis", python=sys.executable):
+def stage(options, broker_kind="redis", python=sys.executable, database="postgresql"):
     with ExitStack() as stack:
-        yield Stage(stack, options, broker_kind, python)
+        yield Stage(stack, options, broker_kind, python, database)
 
 
 def with_enough_lead(run, lead):

@@ -37,7 +37,6 @@ class Presence:
         self, runtime: Runtime, database: Database, declarations: Declarations, reporter: Reporter
     ) -> None:
         self.has_started = self.has_lost_touch = False
-        self.share: Share | None = None
         self._runtime = runtime
         self._database = database
         self._declarations = declarations
@@ -80,10 +79,6 @@ class Presence:
         may_rule = now >= self._may_rule_from or applied is None
         if is_stale and may_rule and ruling_fingerprint(live) == fingerprint:
             self._reconcile()
-        peers = [beat.id for beat in live if beat.fingerprint == fingerprint]
-        self.share = (
-            (peers.index(self._id), len(peers)) if len(peers) > 1 and self._id in peers else None
-        )
         self._beaten_at = now
         self._joined_at = now if self._joined_at is None else self._joined_at
         if not self.has_started:
@@ -97,6 +92,13 @@ class Presence:
     def lose_touch(self) -> None:
         self.has_lost_touch = True
         self._joined_at = None
+
+    def share(self) -> Share | None:
+        """This beat's place among the live ones that have its declarations, unless it is alone."""
+        with self._database.connect() as link:
+            mine = self._declarations.fingerprint
+            peers = [beat.id for beat in beats.live(link) if beat.fingerprint == mine]
+        return (peers.index(self._id), len(peers)) if self._id in peers and peers[1:] else None
 
     def is_in_rollout(self) -> bool:
         with self._database.connect() as link:

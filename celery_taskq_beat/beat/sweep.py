@@ -23,12 +23,16 @@ class Sweep:
     """
 
     def __init__(
-        self, database: Database, lane: Lane, share: Share | None, pending_timeout: timedelta
+        self,
+        database: Database,
+        lane: Lane,
+        find_share: Callable[[], Share | None],
+        pending_timeout: timedelta,
     ) -> None:
         self.lane = lane
         self._database = database
         self._pending_timeout = pending_timeout
-        self._unused_share = share
+        self._find_share: Callable[[], Share | None] | None = find_share
         self._share: Share | None = None
         self._after = _START
         self._ahead: deque[Page] = deque()
@@ -68,9 +72,9 @@ class Sweep:
             return Page(rows, had_share)
         if rows:
             self._after = (rows[-1].due_at, rows[-1].id)
-        if self._unused_share:
-            place, beats = self._share = self._unused_share
-            self._unused_share = None
+        if self._find_share:
+            self._share, self._find_share = self._find_share(), None
+            place, beats = self._share or (0, 1)
             rows = [row for row in rows if (row.id + place) % beats == 0]
         if self._after[0] < now:
             # What has only just come due does not wait for the end of a backlog.

@@ -60,7 +60,7 @@ class Beat:
         self._was_locked_out = False
         self._full_actors: set[str] = set()
         self._missing_factories: set[str | None] = set()
-        self._factory_sweeps: list[Sweep] = []
+        self._sweeps: list[Sweep] = []
         self._read_ahead: tuple[datetime, list[Sweep]] | None = None
         for problem in declarations.problems:
             logger.error("%s", problem)
@@ -112,8 +112,6 @@ class Beat:
             self._upkeep.notice_dead_workers(self._presence.seconds_in_touch)
         deadline = monotonic() + settings.tick_deadline.total_seconds()
         done_before = self._dispatcher.done
-        if not self.factories.is_open:
-            self._factory_sweeps = self._new_sweeps(_FACTORY_LANES)
         look, looked_at = self._look()
         sweeps = self._sweeps_for(look)
         if "once" in look.due:
@@ -144,23 +142,28 @@ class Beat:
             return due_at - monotonic() - _LEAD
         if self._read_ahead is None and due_at - monotonic() > _SOON:
             self._dispatcher.connect()
-            sweeps = self._new_sweeps(_STATIC_LANES)
-            for sweep in sweeps[: 1 if self._full_actors else 2]:
-                sweep.read_ahead(
-                    upcoming, self._dispatcher.batch_size, lambda: due_at - monotonic() > _SOON
-                )
+            sweeps = self._new_sweeps()
+            for sweep in sweeps:
+                if sweep.lane.queue == "schedules" or (
+                    sweep.lane.queue == "once" and not self._full_actors
+                ):
+                    sweep.read_ahead(
+                        upcoming, self._dispatcher.batch_size, lambda: due_at - monotonic() > _SOON
+                    )
             self._read_ahead = upcoming, sweeps
         return due_at - monotonic()
 
     def _sweeps_for(self, look: Look) -> list[Sweep]:
-        """Those that have read ahead, if their instant has just come."""
-        if self._read_ahead and self._read_ahead[0] <= look.now:
-            (moment, sweeps), self._read_ahead = self._read_ahead, None
-            if (look.now - moment).total_seconds() < _LEAD:
-                return sweeps
-        elif self._read_ahead and self._read_ahead[0] != look.upcoming:
+        """Those that have read ahead, if their instant has just come. Else new ones."""
+        moment, sweeps = self._read_ahead or (None, [])
+        if moment is None or moment <= look.now or moment != look.upcoming:
             self._read_ahead = None
-        return self._new_sweeps(_STATIC_LANES)
+        if moment is None or not 0 <= (look.now - moment).total_seconds() < _LEAD:
+            sweeps = self._new_sweeps()
+        if self.factories.is_open:  # A round reads each row once, however many ticks it lasts.
+            sweeps = [*sweeps[: len(_STATIC_LANES)], *self._sweeps[len(_STATIC_LANES) :]]
+        self._sweeps = sweeps
+        return sweeps
 
     def _look(self) -> tuple[Look, float]:
         with self._database.connect() as link:
@@ -173,7 +176,7 @@ class Beat:
             return False
         self._dispatcher.connect()  # While the broker is failing, nothing is claimed.
         has_more = has_unsent and self._send_next_copies()
-        for sweep in (*sweeps, *self._factory_sweeps):
+        for sweep in sweeps:
             has_room = not sweep.lane.with_factory or self.factories.has_room(
                 self._dispatcher.batch_size
             )
@@ -239,6 +242,9 @@ class Beat:
         self._full_actors.update(claim.full_actors)
         self._dispatcher.send(claim, more_follows=more_follows)
 
-    def _new_sweeps(self, lanes: tuple[Lane, ...]) -> list[Sweep]:
+    def _new_sweeps(self) -> list[Sweep]:
         timeout = self._runtime.settings.pending_timeout
-        return [Sweep(self._database, lane, self._presence.share, timeout) for lane in lanes]
+        return [
+            Sweep(self._database, lane, self._presence.share, timeout)
+            for lane in _STATIC_LANES + _FACTORY_LANES
+        ]

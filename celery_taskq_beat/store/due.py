@@ -11,7 +11,7 @@ from celery_taskq_beat.rows import OnceRow, Progress, ScheduleRow
 from celery_taskq_beat.store import quarantine
 from celery_taskq_beat.store.bulk import update_rows
 from celery_taskq_beat.store.link import Link
-from celery_taskq_beat.store.load import blocking
+from celery_taskq_beat.store.load import blocking_its_schedule
 from celery_taskq_beat.store.queries import (
     delete_among,
     light_payload,
@@ -137,7 +137,9 @@ def _slots(link: Link, table: Table, with_factory: bool, pending_timeout: timede
     extra = (backfills.c.schedule_id, backfills.c.last_slot) if is_backfill else (null(), null())
     factory = schedules.c.payload_factory
     # A held row stays due, and out of sight until its turn comes: waiting writes nothing.
-    is_busy = exists().where(fires.c.schedule_id == schedules.c.id, blocking(link, pending_timeout))
+    is_busy = exists().where(
+        fires.c.schedule_id == schedules.c.id, blocking_its_schedule(link, pending_timeout)
+    )
     query = select(*map(column, COLUMNS), *extra).where(
         factory.is_not(None) if with_factory else factory.is_(None),
         or_(~table.c.held, schedules.c.overlap == "allow", ~is_busy),

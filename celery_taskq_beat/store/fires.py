@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 
-from sqlalchemy import Executable, bindparam, func, or_, select
+from sqlalchemy import Executable, bindparam, or_, select
 
 from celery_taskq_beat.model import SEND_LEASE, FireState, NewFire
 from celery_taskq_beat.store.bulk import insert_rows, update_rows
 from celery_taskq_beat.store.link import Link
+from celery_taskq_beat.store.load import unindexed_state
 from celery_taskq_beat.store.queries import (
     change_among,
     light_payload,
@@ -17,8 +18,7 @@ from celery_taskq_beat.store.tables import fires
 
 _INSERT = fires.insert()
 _unsent = fires.c.state == "unsent"
-# Spelled so that no planner prefers the index on state, whose statistics always lag, to the key.
-_still_unsent = func.coalesce(fires.c.state, "") == "unsent"
+_still_unsent = unindexed_state == "unsent"
 
 
 def insert(link: Link, new: Sequence[NewFire], now: datetime, sender: str | None) -> None:

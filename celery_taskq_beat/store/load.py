@@ -11,13 +11,24 @@ from celery_taskq_beat.store.link import Link
 from celery_taskq_beat.store.queries import change_among, rows_among
 from celery_taskq_beat.store.tables import fires
 
+# Spelled so that no planner prefers the index on state, whose statistics always lag.
+unindexed_state = func.coalesce(fires.c.state, "")
+
 
 def blocking(link: Link, pending_timeout: timedelta) -> ColumnElement[bool]:
     """Unfinished, and not so long in the broker that it is taken to be gone."""
-    in_hand = fires.c.state.in_(("unsent", "running"))
-    return and_(
-        fires.c.state.in_(UNFINISHED), or_(in_hand, fires.c.seen_at > link.clock(-pending_timeout))
-    )
+    return and_(fires.c.state.in_(UNFINISHED), _is_expected(link, pending_timeout))
+
+
+def blocking_its_schedule(link: Link, pending_timeout: timedelta) -> ColumnElement[bool]:
+    """The same, for queries that go by schedule."""
+    is_unfinished = and_(fires.c.finished_at.is_(None), unindexed_state.in_(UNFINISHED))
+    return and_(is_unfinished, _is_expected(link, pending_timeout))
+
+
+def _is_expected(link: Link, pending_timeout: timedelta) -> ColumnElement[bool]:
+    in_hand = unindexed_state.in_(("unsent", "running"))
+    return or_(in_hand, fires.c.seen_at > link.clock(-pending_timeout))
 
 
 def of_actors(
@@ -47,7 +58,8 @@ def of_schedules(
 
 def _of_schedules(link: Link, pending_timeout: timedelta) -> Executable:
     return select(fires.c.schedule_id, fires.c.source).where(
-        link.dialect.among(fires.c.schedule_id, "keys"), blocking(link, pending_timeout)
+        link.dialect.among(fires.c.schedule_id, "keys"),
+        blocking_its_schedule(link, pending_timeout),
     )
 
 
@@ -58,7 +70,8 @@ def revoke_unstarted(link: Link, schedule_ids: Sequence[int]) -> None:
 def _revoke_unstarted(link: Link) -> Executable:
     unstarted = fires.update().where(
         link.dialect.among(fires.c.schedule_id, "keys"),
-        fires.c.state.in_(("unsent", "sent")),
+        fires.c.finished_at.is_(None),
+        unindexed_state.in_(("unsent", "sent")),
         fires.c.started_at.is_(None),
         fires.c.source != "backfill",
     )

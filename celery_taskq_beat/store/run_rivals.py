@@ -6,7 +6,7 @@ from sqlalchemy import ColumnElement, select
 
 from celery_taskq_beat.model import Overlap
 from celery_taskq_beat.store.link import Link
-from celery_taskq_beat.store.load import blocking
+from celery_taskq_beat.store.load import blocking, blocking_its_schedule
 from celery_taskq_beat.store.tables import fires, keys, schedules
 
 
@@ -19,11 +19,13 @@ def lock_schedule(link: Link, schedule_id: int | None) -> Overlap:
 
 
 def in_schedule(link: Link, fire_id: str, schedule_id: int | None, timeout: timedelta) -> bool:
-    return _has_rival(link, fire_id, fires.c.schedule_id == schedule_id, timeout)
+    return _has_rival(
+        link, fire_id, (fires.c.schedule_id == schedule_id) & blocking_its_schedule(link, timeout)
+    )
 
 
 def in_actor(link: Link, fire_id: str, actor: str, timeout: timedelta) -> bool:
-    return _has_rival(link, fire_id, fires.c.actor == actor, timeout)
+    return _has_rival(link, fire_id, (fires.c.actor == actor) & blocking(link, timeout))
 
 
 def for_key(link: Link, fire_id: str, idempotency_key: str | None) -> bool:
@@ -33,8 +35,8 @@ def for_key(link: Link, fire_id: str, idempotency_key: str | None) -> bool:
     return link.execute(query.with_for_update()).scalar() not in (None, fire_id)
 
 
-def _has_rival(link: Link, fire_id: str, among: ColumnElement[bool], timeout: timedelta) -> bool:
+def _has_rival(link: Link, fire_id: str, among: ColumnElement[bool]) -> bool:
     # Other late fires start only under the same locks, so they need not wait for each other.
     is_ahead = ~fires.c.late | (fires.c.state == "running")
-    query = select(fires.c.id).where(among, blocking(link, timeout), is_ahead)
+    query = select(fires.c.id).where(among, is_ahead)
     return link.execute(query.where(fires.c.id != fire_id).limit(1)).first() is not None

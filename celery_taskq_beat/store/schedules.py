@@ -4,11 +4,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Executable, Insert, and_, not_, select
+from sqlalchemy import ColumnElement, Executable, Insert, and_, func, not_, select, true
 
 from celery_taskq_beat.model import DisabledBy, ScheduleState
 from celery_taskq_beat.rows import Identity, ScheduleRow
-from celery_taskq_beat.store.bulk import CHUNK, insert_rows, update_rows
+from celery_taskq_beat.store.arrays import array_for
+from celery_taskq_beat.store.bulk import CHUNK, chunks, insert_rows, update_rows
 from celery_taskq_beat.store.dialects import by_key_alone
 from celery_taskq_beat.store.link import Link
 from celery_taskq_beat.store.queries import (
@@ -61,15 +62,20 @@ def by_identity(
 ) -> dict[Identity, ScheduleRow]:
     """Locks by id, since a search by name would lock neighbours too."""
     wanted = set(identities)
+    groups = _pairs if link.dialect.has_arrays else _groups
     statement = link.prepared(_by_identity, ("actor", "name", "id") if lock else COLUMNS)
     rows = [
         row
-        for actors, names in _groups(sorted(wanted))
+        for actors, names in groups(sorted(wanted))
         for row in link.execute(statement, {"actors": actors, "names": names}).all()
         if (row[0], row[1]) in wanted
     ]
     rows = rows_among(link, _by_id, sorted(row.id for row in rows), True) if lock else rows
     return {(row[0], row[1]): ScheduleRow(*row) for row in rows}
+
+
+def _pairs(identities: list[Identity]) -> Iterator[tuple[list[str], list[str]]]:
+    return (([a for a, _ in part], [n for _, n in part]) for part in chunks(identities))
 
 
 def _groups(identities: list[Identity]) -> Iterator[tuple[list[str], list[str]]]:
@@ -88,10 +94,14 @@ def _groups(identities: list[Identity]) -> Iterator[tuple[list[str], list[str]]]
 
 
 def _by_identity(link: Link, columns: tuple[str, ...]) -> Executable:
-    among = link.dialect.among
-    return select(*schedules.c[columns]).where(
-        among(schedules.c.actor, "actors"), among(schedules.c.name, "names")
-    )
+    query, actor, name = select(*schedules.c[columns]), schedules.c.actor, schedules.c.name
+    if not link.dialect.has_arrays:
+        return query.where(link.dialect.among(actor, "actors"), link.dialect.among(name, "names"))
+    # One probe for each pair. Left to itself, PostgreSQL would read all of an actor's rows.
+    pairs = func.unnest(array_for(actor, "actors"), array_for(name, "names"))
+    given = pairs.table_valued("actor", "name").render_derived("given")
+    found = query.where(actor == given.c.actor, name == given.c.name).limit(1).lateral()
+    return select(found).select_from(given).join(found, true())
 
 
 def page(

@@ -138,6 +138,8 @@ once = Table(
     sqlite_autoincrement=True,
 )
 
+_unfinished_slot = text("schedule_id IS NOT NULL AND finished_at IS NULL")
+
 fires = Table(
     "taskq_fires",
     metadata,
@@ -164,7 +166,13 @@ fires = Table(
     Index("taskq_fires_state", "state", "seen_at"),
     Index("taskq_fires_actor", "actor", "state", "seen_at"),
     _sparse_index("taskq_fires_schedule", "schedule_id", "id"),
-    _sparse_index("taskq_fires_overlap", "schedule_id", "state"),
+    Index(
+        "taskq_fires_overlap",
+        "schedule_id",
+        "finished_at",
+        postgresql_where=_unfinished_slot,
+        sqlite_where=_unfinished_slot,
+    ),
     _sparse_index("taskq_fires_run_key", "run_key", "id"),
     _sparse_index("taskq_fires_identity", "identity_key", "unique_until"),
 )

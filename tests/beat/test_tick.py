@@ -22,31 +22,15 @@ from celery_taskq_beat.beat.tick import Beat
 from celery_taskq_beat.publisher import BrokerUnavailable, HeldUp, Published
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import tables
-from tests.support.manual import at, before_the_claim, events, run_sql, slots, statements
-
-
-class Broker:
-    """`answer(messages)` may stand in for the taking of a batch."""
-
-    def __init__(self):
-        self.sent, self.is_down, self.answer = [], False, None
-
-    def connect(self):
-        if self.is_down:
-            raise BrokerUnavailable("The broker is down.")
-
-    def publish(self, messages, deadline, around=None):
-        published = self.answer(messages) if self.answer else None
-        published = published or Published(list(messages), [], None, {})
-        self.sent += published.sent
-        return published
-
-    def close(self):
-        self.is_down = True
-
-    @property
-    def copies(self):
-        return [(message.fire.task_id, message.copy) for message in self.sent]
+from tests.support.manual import (
+    SteeredBroker,
+    at,
+    before_the_claim,
+    events,
+    run_sql,
+    slots,
+    statements,
+)
 
 
 @pytest.fixture
@@ -55,7 +39,7 @@ def start(app, beat):
     with ExitStack() as stack:
 
         def start():
-            runtime, broker = Runtime.of(app), Broker()
+            runtime, broker = Runtime.of(app), SteeredBroker()
             running = stack.enter_context(closing(Beat(runtime, runtime.database, broker)))
             running.tick()
             return running, broker
@@ -209,9 +193,6 @@ def test_of_two_beats_that_plan_one_slot_one_sends_it(app, beat, start):
 
 def test_beats_start_a_burst_on_different_rows_and_finish_each_others(beat, start):
     beats = [start(), start()]
-    beat.clock.advance(5)
-    for running, _ in beats:
-        running.tick()
     schedule_many(OneOff("note", run_in=0) for _ in range(3 * BATCH))
     batches = []
     running, broker = beats[0]

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 
 from sqlalchemy import event
 
+from celery_taskq_beat.publisher import BrokerUnavailable, Published
 from celery_taskq_beat.runtime import Runtime
 
 START = datetime(2027, 3, 1, tzinfo=UTC)
@@ -61,6 +62,30 @@ def before_the_claim(app, action):
     with statements(app, lambda statement: statement == begin and pending and pending.pop()()):
         yield
     assert not pending
+
+
+class SteeredBroker:
+    """`answer(messages)` may stand in for the taking of a batch."""
+
+    def __init__(self):
+        self.sent, self.is_down, self.answer = [], False, None
+
+    def connect(self):
+        if self.is_down:
+            raise BrokerUnavailable("The broker is down.")
+
+    def publish(self, messages, deadline, around=None):
+        published = self.answer(messages) if self.answer else None
+        published = published or Published(list(messages), [], None, {})
+        self.sent += published.sent
+        return published
+
+    def close(self):
+        self.is_down = True
+
+    @property
+    def copies(self):
+        return [(message.fire.task_id, message.copy) for message in self.sent]
 
 
 class Factories:

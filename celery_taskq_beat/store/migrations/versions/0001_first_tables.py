@@ -151,7 +151,12 @@ def upgrade(schema: str | None) -> None:
         ["identity_key", "unique_until"],
         where="identity_key IS NOT NULL",
     )
-    steps.index("taskq_fires", "overlap", ["schedule_id", "state"], where="schedule_id IS NOT NULL")
+    steps.index(
+        "taskq_fires",
+        "overlap",
+        ["schedule_id", "finished_at"],
+        where="schedule_id IS NOT NULL AND finished_at IS NULL",
+    )
     steps.index("taskq_fires", "run_key", ["run_key", "id"], where="run_key IS NOT NULL")
     steps.index("taskq_fires", "schedule", ["schedule_id", "id"], where="schedule_id IS NOT NULL")
     steps.index("taskq_fires", "state", ["state", "seen_at"])

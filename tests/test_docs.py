@@ -1,0 +1,84 @@
+"""The manual's examples run, its links lead somewhere, and its references are whole."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+import pytest
+from sqlalchemy import create_engine
+from sqlalchemy.orm import Session
+
+import celery_taskq_beat
+from celery_taskq_beat.settings import Settings
+from celery_taskq_beat.spec import OPTIONS
+from celery_taskq_beat.testing import ManualBeat
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RUNNABLE = ["quickstart", "schedules", "one-offs", "factories", "admission"]
+
+
+def run_examples(page, **given):
+    names = {"__name__": f"manual.{page.stem}", **given}
+    examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    assert examples
+    for example in examples:
+        exec(compile(example, page.name, "exec"), names)
+    return names
+
+
+@pytest.fixture(autouse=True)
+def _no_shared_tasks(monkeypatch):
+    """A task in an example would otherwise join every later app."""
+    monkeypatch.setattr("celery.app.base.connect_on_app_finalize", lambda _: None)
+
+
+@pytest.fixture
+def taskq_app(app):
+    return app
+
+
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in RUNNABLE)])
+def test_examples_run(app, tmp_path, page, caplog):
+    url = f"sqlite:///{tmp_path}/store"
+    engine = create_engine(url)
+    with ManualBeat(app, url=url) as beat:
+        run_examples(ROOT / page, app=app, engine=engine, Session=Session)
+        beat.tick()
+    engine.dispose()
+    assert "will not run" not in caplog.text
+
+
+def test_the_testing_example_passes(app, taskq_beat):
+    names = run_examples(ROOT / "docs/testing.md", app=app)
+    names["test_the_reminder_goes_out_after_two_days"](taskq_beat)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    broken = []
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
+        anchors = {re.sub(r"[^\w\- ]", "", h).lower().replace(" ", "-") for h in headings}
+        if not target.exists() or (anchor and anchor not in anchors):
+            broken.append((path, anchor))
+    assert broken == []
+
+
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [
+        ("docs/settings.md", [f"`taskq_{each.name}`" for each in dataclasses.fields(Settings)]),
+        ("docs/schedules.md", [f"| `{name}` |" for name in OPTIONS]),
+        ("docs/python.md", [f"`{name}" for name in celery_taskq_beat.__all__]),
+        ("README.md", [f"(docs/{page.name})" for page in PAGES[1:]]),
+    ],
+)
+def test_references_are_whole(page, names):
+    text = (ROOT / page).read_text()
+    assert [name for name in names if name not in text] == []
+
+
+def test_every_public_name_loads():
+    assert all(getattr(celery_taskq_beat, name).__name__ == name for name in dir(celery_taskq_beat))
