@@ -34,11 +34,13 @@ class FactoryCall:
         row: ScheduleRow,
         slot: datetime,
         lazy_calls: Mapping[Identity, Call],
+        resolve: Callable[[str], Any] = pkgutil.resolve_name,
     ) -> None:
         self._runtime = runtime
         self._row = row
         self._slot = slot
         self._lazy_calls = lazy_calls
+        self._resolve = resolve
         self._awaited: _Awaited | None = None
 
     def run(self) -> tuple[Call, bytes]:
@@ -76,7 +78,7 @@ class FactoryCall:
             return with_lazy_values(self._lazy_calls[row.identity])
         call = self._runtime.codec.decode(row.actor, row.payload)
         try:
-            factory = pkgutil.resolve_name(str(row.payload_factory))
+            factory = self._resolve(str(row.payload_factory))
         except Exception as error:
             raise self.failure(
                 f"cannot be imported: {values.cause(error)}", FactoryMissing

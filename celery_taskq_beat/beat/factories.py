@@ -4,10 +4,12 @@ A round is one funded budget. It opens when work arrives, and closes when every 
 been cut short or been deferred. The tick goes on with other fires meanwhile.
 """
 
+import pkgutil
 import threading
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 from celery_taskq_beat import values
 from celery_taskq_beat.errors import FactoryFailed
@@ -52,6 +54,7 @@ class Factories:
         )
         self._runtime = runtime
         self._lazy_calls = lazy_calls
+        self._resolve = cache(pkgutil.resolve_name)  # for one round; it costs more than most calls
         self._concurrency = settings.factory_concurrency
         self._time = runtime.monotonic
         self._changed = threading.Condition()
@@ -106,6 +109,7 @@ class Factories:
             if not self._funded:
                 self._opened = None
                 self._offered.clear()
+                self._resolve.cache_clear()
             harvest, self._harvest = self._harvest, Harvest()
             return harvest
 
@@ -164,7 +168,9 @@ class Factories:
             elif grant is None or running:
                 self._harvest.deferred.append(plan)
             else:
-                call = FactoryCall(self._runtime, plan.row, plan.owed.slots[0], self._lazy_calls)
+                call = FactoryCall(
+                    self._runtime, plan.row, plan.owed.slots[0], self._lazy_calls, self._resolve
+                )
                 flight = _Flight(plan, call, now, grant, now + grant.seconds)
                 self._flights[plan.row.schedule_id] = flight
                 self._funded.add(flight)

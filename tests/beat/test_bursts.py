@@ -63,9 +63,7 @@ def test_a_stop_in_a_burst_sees_every_claimed_batch_through(running, broker):
     assert [fire.state for fire in list_fires()] == ["sent"] * len(broker.sent)
 
 
-def test_rows_that_were_read_ahead_fire_on_time_and_as_they_are_then(
-    app, running, broker, monkeypatch
-):
+def test_rows_read_ahead_fire_as_they_are_at_their_time(app, running, broker, monkeypatch):
     monkeypatch.setattr("celery_taskq_beat.beat.tick._LEAD", 5)  # so that a slow machine has time
     moment = datetime.now(UTC) + timedelta(seconds=3)
     schedule_many(OneOff("note", ["old"], run_at=moment, run_key=key) for key in "abc")
