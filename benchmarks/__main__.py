@@ -1,7 +1,9 @@
 """Runs every topic but the soak, with RedBeat's burst measured once for all of them."""
 
 from benchmarks import (
+    backlogs,
     burst,
+    calls,
     factories,
     guard,
     importing,
@@ -14,4 +16,17 @@ from benchmarks import (
 )
 from benchmarks.harness.report import main
 
-main(burst, once, tenants, factories, overlap, scaling, guard, pages, importing, telemetry)
+main(
+    burst,
+    once,
+    tenants,
+    factories,
+    overlap,
+    scaling,
+    guard,
+    pages,
+    importing,
+    telemetry,
+    calls,
+    backlogs,
+)
