@@ -8,9 +8,11 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
+from celery_taskq_beat.beat import lanes
 from celery_taskq_beat.beat.claims import Claim, Claimer
 from celery_taskq_beat.beat.dispatch import Dispatcher
 from celery_taskq_beat.beat.factories import Factories
+from celery_taskq_beat.beat.lanes import Lanes
 from celery_taskq_beat.beat.outage import Outage
 from celery_taskq_beat.beat.planning import plan_rows
 from celery_taskq_beat.beat.presence import Presence
@@ -23,16 +25,13 @@ from celery_taskq_beat.outbox import Outbox, Sender, process_name
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import due
 from celery_taskq_beat.store.database import Database
-from celery_taskq_beat.store.due import Lane, Look
+from celery_taskq_beat.store.due import Look
 from celery_taskq_beat.telemetry.reporter import Reporter
 
 logger = logging.getLogger(__name__)
 
 _SOON = 0.05
-_LEAD = 0.6  # for reading a burst before it is due
 _GATHER = 0.02  # for quick factories to end, so that they share a claim
-_STATIC_LANES = (Lane("schedules"), Lane("once"), Lane("backfills"))
-_FACTORY_LANES = (Lane("schedules", with_factory=True), Lane("backfills", with_factory=True))
 
 
 class Beat:
@@ -60,8 +59,7 @@ class Beat:
         self._was_locked_out = False
         self._full_actors: set[str] = set()
         self._missing_factories: set[str | None] = set()
-        self._sweeps: list[Sweep] = []
-        self._read_ahead: tuple[datetime, list[Sweep]] | None = None
+        self._lanes = Lanes(database, self._presence.share, runtime.settings.pending_timeout)
         for problem in declarations.problems:
             logger.error("%s", problem)
         for warning in declarations.warnings:
@@ -73,9 +71,8 @@ class Beat:
         try:
             pause = self.tick_or_raise()
         except Exception as error:
-            if not self._presence.has_started and isinstance(
-                error, StoreNotReady | ConfigurationError
-            ):
+            is_fatal = isinstance(error, StoreNotReady | ConfigurationError)
+            if is_fatal and not self._presence.has_started:
                 raise
             return self._outage.note(error)
         self._outage.end()
@@ -113,7 +110,7 @@ class Beat:
         deadline = monotonic() + settings.tick_deadline.total_seconds()
         done_before = self._dispatcher.done
         look, looked_at = self._look()
-        sweeps = self._sweeps_for(look)
+        sweeps = self._lanes.sweeps_for(look, is_in_round=self.factories.is_open)
         if "once" in look.due:
             self._full_actors = self._claimer.still_full(self._full_actors)
         while has_more := self._serve(look, sweeps):
@@ -138,32 +135,17 @@ class Beat:
         monotonic = self._runtime.monotonic
         if self._runtime.clock or self.factories.is_open:
             return due_at - monotonic()
-        if due_at - monotonic() > 1.5 * _LEAD:
-            return due_at - monotonic() - _LEAD
-        if self._read_ahead is None and due_at - monotonic() > _SOON:
-            self._dispatcher.connect()
-            sweeps = self._new_sweeps()
-            for sweep in sweeps:
-                if sweep.lane.queue == "schedules" or (
-                    sweep.lane.queue == "once" and not self._full_actors
-                ):
-                    sweep.read_ahead(
-                        upcoming, self._dispatcher.batch_size, lambda: due_at - monotonic() > _SOON
-                    )
-            self._read_ahead = upcoming, sweeps
-        return due_at - monotonic()
+        if due_at - monotonic() > 1.5 * lanes.LEAD:
+            return due_at - monotonic() - lanes.LEAD
 
-    def _sweeps_for(self, look: Look) -> list[Sweep]:
-        """Those that have read ahead, if their instant has just come. Else new ones."""
-        moment, sweeps = self._read_ahead or (None, [])
-        if moment is None or moment <= look.now or moment != look.upcoming:
-            self._read_ahead = None
-        if moment is None or not 0 <= (look.now - moment).total_seconds() < _LEAD:
-            sweeps = self._new_sweeps()
-        if self.factories.is_open:  # A round reads each row once, however many ticks it lasts.
-            sweeps = [*sweeps[: len(_STATIC_LANES)], *self._sweeps[len(_STATIC_LANES) :]]
-        self._sweeps = sweeps
-        return sweeps
+        def has_time() -> bool:
+            return due_at - monotonic() > _SOON
+
+        if self._lanes.prepared_for is None and has_time():
+            self._dispatcher.connect()
+            size = self._dispatcher.batch_size
+            self._lanes.prepare(upcoming, size, has_time, with_one_offs=not self._full_actors)
+        return due_at - monotonic()
 
     def _look(self) -> tuple[Look, float]:
         with self._database.connect() as link:
@@ -177,9 +159,8 @@ class Beat:
         self._dispatcher.connect()  # While the broker is failing, nothing is claimed.
         has_more = has_unsent and self._send_next_copies()
         for sweep in sweeps:
-            has_room = not sweep.lane.with_factory or self.factories.has_room(
-                self._dispatcher.batch_size
-            )
+            size = self._dispatcher.batch_size
+            has_room = not sweep.lane.with_factory or self.factories.has_room(size)
             if sweep.lane.queue in look.due and has_room and not self.is_stopping:
                 has_more |= self._fire_next_batch(sweep, look.now)
         if self.factories.is_open and not self.is_stopping and not self._runtime.clock:
@@ -231,7 +212,7 @@ class Beat:
             (self._claimer.slots, harvest.ready),
             (self._claimer.defer, harvest.deferred),
         ):
-            for lane in _FACTORY_LANES:
+            for lane in lanes.FACTORY_LANES:
                 is_backfill = lane.queue == "backfills"
                 if own := [plan for plan in plans if bool(plan.row.backfill_of) == is_backfill]:
                     self._send(act(lane.queue, own), more_follows)
@@ -241,10 +222,3 @@ class Beat:
         self._was_locked_out |= claim.was_locked_out
         self._full_actors.update(claim.full_actors)
         self._dispatcher.send(claim, more_follows=more_follows)
-
-    def _new_sweeps(self) -> list[Sweep]:
-        timeout = self._runtime.settings.pending_timeout
-        return [
-            Sweep(self._database, lane, self._presence.share, timeout)
-            for lane in _STATIC_LANES + _FACTORY_LANES
-        ]
