@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from datetime import datetime, timedelta
+from functools import partial
 
 from celery_taskq_beat.beat.sweep import Sweep
 from celery_taskq_beat.store.database import Database
@@ -16,10 +17,9 @@ class Lanes:
     def __init__(
         self, database: Database, find_share: Callable[[], Share | None], pending_timeout: timedelta
     ) -> None:
-        self._new_sweeps = lambda: [
-            Sweep(database, lane, find_share, pending_timeout)
-            for lane in STATIC_LANES + FACTORY_LANES
-        ]
+        self._new_sweep = partial(
+            Sweep, database, find_share=find_share, pending_timeout=pending_timeout
+        )
         self._current: list[Sweep] = []
         self._prepared: list[Sweep] = []
         self.prepared_for: datetime | None = None
@@ -44,3 +44,6 @@ class Lanes:
             if sweep.lane.queue == "schedules" or (sweep.lane.queue == "once" and with_one_offs):
                 sweep.read_ahead(moment, limit, has_time)
         self.prepared_for, self._prepared = moment, sweeps
+
+    def _new_sweeps(self) -> list[Sweep]:
+        return [self._new_sweep(lane) for lane in STATIC_LANES + FACTORY_LANES]
