@@ -5,7 +5,7 @@ from dataclasses import fields
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from sqlalchemy import select
+from sqlalchemy import and_, select
 
 from celery_taskq_beat.ids import id_floor
 from celery_taskq_beat.model import Fire, FireState, Skip, Source
@@ -16,6 +16,7 @@ from celery_taskq_beat.store.tables import fires, skips
 
 FIRE_COLUMNS = tuple(fires.c[field.name] for field in fields(Fire))
 _INSERT_SKIP = skips.insert()
+_FEW = 1000
 
 
 class FireFilter(NamedTuple):
@@ -35,12 +36,24 @@ def fire_page(link: Link, wanted: FireFilter, after: Fire | None, limit: int) ->
     """The next fires, newest first."""
     given = {name: value for name, value in wanted._asdict().items() if value is not None}
     conditions: list[Any] = [fires.c[name] == given[name] for name in given if name in fires.c]
+    if link.dialect.name == "sqlite" and _has_many_candidates(link, given):
+        # With no statistics, SQLite would sort them all for every page. This hides their index.
+        conditions = [and_(*conditions).is_(True)]
     conditions += [has_tag(fires, wanted.tag)] if wanted.tag is not None else []
     conditions += [fires.c.id >= id_floor(wanted.since)] if wanted.since else []
     conditions += [fires.c.id < id_floor(wanted.until)] if wanted.until else []
     conditions += [fires.c.id < after.id] if after else []
     query = select(*FIRE_COLUMNS).where(*conditions).order_by(fires.c.id.desc()).limit(limit)
     return [Fire(*row) for row in link.execute(query).all()]
+
+
+def _has_many_candidates(link: Link, given: dict[str, Any]) -> bool:
+    """Whether the best index is one that is not in order of id, and it finds many rows."""
+    indexed = [fires.c[name] == given[name] for name in ("actor", "state") if name in given]
+    if not indexed or given.keys() & {"id", "schedule_id", "run_key"}:
+        return False
+    beyond = select(fires.c.state).where(*indexed).offset(_FEW).limit(1)
+    return link.execute(beyond).first() is not None
 
 
 def add_skips(link: Link, skipped: Sequence[Skip], now: datetime) -> None:

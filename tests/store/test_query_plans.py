@@ -1,8 +1,9 @@
 """Cost follows what is due: no statement of a tick reads through a table."""
 
+import pytest
 from sqlalchemy import text
 
-from celery_taskq_beat import CronScheduleSpec, OneOff, create_schedules, schedule_many
+from celery_taskq_beat import CronScheduleSpec, OneOff, create_schedules, list_fires, schedule_many
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.testing import ManualBeat
 from tests.support.manual import START, statements
@@ -43,3 +44,28 @@ def test_a_tick_reads_no_large_table_through(app, migrated_url, store_kind):
         assert len(reads) > 20
         with database.raw_connection() as connection:
             assert [each[0] for each in reads if full_scans(connection, *each)] == []
+
+
+@pytest.mark.parametrize("wanted", [{"actor": "common"}, {"state": "sent"}])
+def test_sqlite_neither_sorts_many_fires_nor_scans_for_few(app, tmp_path, wanted):
+    def listed(**filters):
+        with statements(app) as seen:
+            ids = [fire.id for fire in list_fires(app=app, **filters)]
+        with Runtime.of(app).database.raw_connection() as connection:
+            plans = [
+                connection.exec_driver_sql(f"EXPLAIN QUERY PLAN {statement}", parameters).all()
+                for statement, parameters in seen
+                if statement.startswith("SELECT")
+            ]
+        return ids, str(plans)
+
+    with ManualBeat(app, url=f"sqlite:///{tmp_path}/store.db", start=START) as beat:
+        schedule_many(OneOff(app.signature("common"), run_in=0) for _ in range(1100))
+        beat.advance()
+        ids, plans = listed(**wanted)
+        assert len(ids) == 1100
+        assert ids == listed()[0]
+        assert "TEMP B-TREE" not in plans
+        ids, plans = listed(**wanted | {"state": "lost"})
+        assert ids == []
+        assert "SCAN taskq_fires" not in plans
