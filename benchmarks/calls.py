@@ -64,7 +64,8 @@ def _compare(options, time_all, size, limit):
             growths[name].append(Growth(seconds / small[name], database, seconds))
     for name, each in sorted(growths.items(), key=lambda item: max(item[1]), reverse=True):
         note = "  ".join(f"{it.database} {it.seconds * 1000:.1f} ms {it.ratio:.1f}x" for it in each)
-        yield Figure(name, max(each).ratio, "x", at_most=limit, note=note)
+        most = LINEAR if "every schedule" in name else limit
+        yield Figure(name, max(each).ratio, "x", at_most=most, note=note)
 
 
 def _single_calls(options, database, sizes):

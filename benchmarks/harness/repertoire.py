@@ -30,7 +30,7 @@ def time_calls(api, runner, note, failed_id):
 
     def listing(name, *filters, **fixed):
         for wanted in ({}, *filters):
-            label = " ".join(f"{key}={value}" for key, value in wanted.items()).partition(":")[0]
+            label = " ".join(f"{k}={v}" if isinstance(v, str) else k for k, v in wanted.items())
             timed(f"{name} {label}".strip(), getattr(api, name), app=app, **wanted, **fixed)
 
     function("create_schedule", note, "0 * * * *", name="timed")
