@@ -10,7 +10,7 @@ from celery_taskq_beat.rows import ScheduleRow
 from celery_taskq_beat.rules.outcome import Plan
 from celery_taskq_beat.rules.plan import Planner
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.store.queries import LIGHT_PAYLOAD
+from celery_taskq_beat.store.bulk import LIGHT_PAYLOAD
 
 
 def plan_rows(

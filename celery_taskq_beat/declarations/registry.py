@@ -10,6 +10,7 @@ from celery_taskq_beat.rows import Identity
 from celery_taskq_beat.spec import OPTIONS, CronScheduleSpec
 
 _ATTRIBUTE = "_taskq_crons"
+_EARLY = "_taskq_early_crons"
 
 
 def cron(
@@ -24,7 +25,10 @@ def register_cron(spec: CronScheduleSpec, *, app: Celery | None = None) -> CronS
         raise InvalidInput(f"The spec is a {type(spec).__name__}. Give a CronScheduleSpec.")
     if app is None and _is_before_any_app():
         # Like the shared task that it names, it joins the app that is made later.
-        _state.connect_on_app_finalize(lambda later: _add(later, spec))
+        # Its task can be looked at only once that app is finalized.
+        _state.connect_on_app_finalize(
+            lambda later: vars(later).setdefault(_EARLY, []).append(spec)
+        )
     else:
         _add(app_of(spec.actor, app), spec)
     return spec
@@ -33,6 +37,8 @@ def register_cron(spec: CronScheduleSpec, *, app: Celery | None = None) -> CronS
 def get_registered_crons(*, app: Celery | None = None) -> list[CronScheduleSpec]:
     app = app_of(None, app)
     app.finalize(auto=True)
+    for spec in vars(app).pop(_EARLY, ()):
+        _add(app, spec)
     return list(_registry(app).values())
 
 

@@ -11,6 +11,7 @@ from celery_taskq_beat.store.dialects import by_key_alone
 from celery_taskq_beat.store.link import Link
 
 CHUNK = 1000
+LIGHT_PAYLOAD = 16 * 1024
 _CHUNK_BYTES = 4 * 1024 * 1024  # well inside MySQL's packet limit, even when escaped
 
 Item = TypeVar("Item")
@@ -26,7 +27,7 @@ def insert_rows(
 ) -> None:
     """Runs `insert`, which must be a long-lived statement, for `rows` of the columns `names`."""
     for chunk in _sized_chunks(names, rows):
-        if link.dialect.has_arrays:
+        if link.dialect.has_arrays and _is_light(names, chunk):
             same, varying = _split(names, chunk, always_varying=names[0])
             same |= shared
             statement = link.prepared(_insert_from_arrays, insert, tuple(same), tuple(varying))
@@ -44,7 +45,7 @@ def update_rows(link: Link, table: Table, names: tuple[str, ...], rows: Rows) ->
             link.execute(
                 link.prepared(_update_alike, table, key, tuple(same)), _bound(same | varying)
             )
-        elif link.dialect.has_arrays:
+        elif link.dialect.has_arrays and _is_light(names, chunk):
             statement = link.prepared(_update_from_arrays, table, tuple(same), tuple(varying))
             link.execute(statement, _bound(same | varying))
         else:
@@ -67,12 +68,19 @@ def _update_in_groups(link: Link, table: Table, names: tuple[str, ...], rows: Ro
 
 
 def _sized_chunks(names: tuple[str, ...], rows: Rows) -> Iterator[Rows]:
-    size = CHUNK
-    if rows and "payload" in names:
-        position = names.index("payload")
-        largest = max(len(row[position] or b"") for row in rows)
-        size = max(1, min(CHUNK, _CHUNK_BYTES // (largest + 1)))
-    return chunks(rows, size)
+    return chunks(rows, max(1, min(CHUNK, _CHUNK_BYTES // (_largest_payload(names, rows) + 1))))
+
+
+def _is_light(names: tuple[str, ...], rows: Rows) -> bool:
+    """Large payloads are quicker as parameters of their own than spelled out in an array."""
+    return _largest_payload(names, rows) <= LIGHT_PAYLOAD
+
+
+def _largest_payload(names: tuple[str, ...], rows: Rows) -> int:
+    if "payload" not in names:
+        return 0
+    position = names.index("payload")
+    return max((len(row[position] or b"") for row in rows), default=0)
 
 
 def _split(

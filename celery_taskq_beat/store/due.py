@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import Executable, Select, Table, and_, bindparam, exists, func, null, or_, select
+from sqlalchemy import Executable, Select, Table, and_, bindparam, exists, null, or_, select
 
 from celery_taskq_beat.model import SEND_LEASE
 from celery_taskq_beat.rows import OnceRow, Progress, ScheduleRow
@@ -63,7 +63,8 @@ def look(link: Link) -> Look:
 
 def _look(link: Link) -> Executable:
     def first(column: Any, condition: Any) -> Any:
-        return select(func.min(column)).where(condition).scalar_subquery()
+        # MariaDB would answer MIN by reading the whole range.
+        return select(column).where(condition).order_by(column).limit(1).scalar_subquery()
 
     now = link.clock()
     due_ats = [table.c.due_at for table in _TABLES.values()]

@@ -5,12 +5,11 @@ from typing import Any, TypeVar
 
 from sqlalchemy import ColumnElement, Executable, Table, case, func, select
 
-from celery_taskq_beat.store.bulk import chunks
+from celery_taskq_beat.store.bulk import LIGHT_PAYLOAD, chunks
 from celery_taskq_beat.store.columns import Exact
 from celery_taskq_beat.store.link import Link
 
-# Larger payloads are read a few at a time, which bounds the memory that a batch takes.
-LIGHT_PAYLOAD = 16 * 1024
+# Payloads that are not light are read a few at a time, which bounds the memory that a batch takes.
 HEAVY_PER_PAGE = 8
 
 WithPayload = TypeVar("WithPayload", bound=Any)

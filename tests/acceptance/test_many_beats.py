@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from celery_taskq_beat import CronScheduleSpec, create_schedules, list_fires
-from celery_taskq_beat.beat.tick import BATCH
+from celery_taskq_beat.beat.dispatch import BATCH
 from tests.support.inbox import STAMPED, Inbox, assert_one_task_id_a_slot, missing_seconds
 from tests.support.project import BEAT_READY
 from tests.support.waiting import wait_until

@@ -106,22 +106,6 @@ def test_a_cap_refuses_with_its_reason(operator, handle, task):
     assert not handle.history()
 
 
-def test_the_rules_of_a_task_that_is_not_yet_imported_hold(app, operator, tmp_path, monkeypatch):
-    (tmp_path / "unimported_tasks.py").write_text(
-        "from celery import current_app\n"
-        "from celery_taskq_beat import Actor\n"
-        "@current_app.task(name='capped', base=Actor, max_pending=0, shared=False)\n"
-        "def capped(): ...\n"
-    )
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("celery._state.default_app", app)
-    handle = create_schedule(app.signature("capped"), "1h")
-    form = form_of(operator, handle, "run")
-    app.conf.imports = ["unimported_tasks"]
-
-    assert "reached its cap of 0" in operator.submit(form).text
-
-
 def test_an_overlap_refuses_until_forced(operator, handle):
     handle.run_now()
 

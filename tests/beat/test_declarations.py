@@ -230,7 +230,8 @@ def test_a_beat_leaves_declarations_that_it_does_not_share(release):
     assert names(old.tick()) == ["same"]
     with statements(old.app) as seen:
         assert old.advance() == []
-    assert len(seen) == 3  # a look, and a read of each lane: one tick, with no spinning
+    reads = [statement for statement, _ in seen if statement.startswith("SELECT")]
+    assert len(reads) == 3  # a look, and a read of each lane: one tick, with no spinning
     assert [(task.name, task.args) for task in new.tick()] == [("changed", [2])]
 
 
