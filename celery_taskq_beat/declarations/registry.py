@@ -1,5 +1,6 @@
 """`cron()` and its kin. Each app keeps its own declarations."""
 
+from functools import partial
 from typing import Any
 
 from celery import Celery, Task, _state
@@ -26,9 +27,7 @@ def register_cron(spec: CronScheduleSpec, *, app: Celery | None = None) -> CronS
     if app is None and _is_before_any_app():
         # Like the shared task that it names, it joins the app that is made later.
         # Its task can be looked at only once that app is finalized.
-        _state.connect_on_app_finalize(
-            lambda later: vars(later).setdefault(_EARLY, []).append(spec)
-        )
+        _state.connect_on_app_finalize(partial(_keep_for_later, spec))
     else:
         _add(app_of(spec.actor, app), spec)
     return spec
@@ -40,6 +39,10 @@ def get_registered_crons(*, app: Celery | None = None) -> list[CronScheduleSpec]
     for spec in vars(app).pop(_EARLY, ()):
         _add(app, spec)
     return list(_registry(app).values())
+
+
+def _keep_for_later(spec: CronScheduleSpec, app: Celery) -> None:
+    vars(app).setdefault(_EARLY, []).append(spec)
 
 
 def _add(app: Celery, spec: CronScheduleSpec) -> None:
