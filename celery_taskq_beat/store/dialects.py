@@ -7,11 +7,13 @@ from importlib import import_module
 from typing import Any, TypeVar, cast
 
 from sqlalchemy import (
+    JSON,
     URL,
     ColumnElement,
     Engine,
     Executable,
     Insert,
+    Integer,
     Table,
     and_,
     any_,
@@ -164,12 +166,17 @@ class MySQL(Dialect):
         return func.timestamp(parameter, type_=Instant)
 
     def delete_among(self, table: Table, name: str, schema: str | None) -> Executable:
-        if not table.c[name].primary_key:
+        if not (table.c[name].primary_key and isinstance(table.c[name].type, Integer)):
             return super().delete_among(table, name, schema)
-        # A scan would wait for others' locks, and only this form of DELETE takes an index hint.
+        # A join finds each row by its key. A range would also wait for a locked neighbour, and
+        # deadlock with a caller who is moving one of these rows.
         target = ".".join(f"`{part.replace('`', '``')}`" for part in (schema, table.name) if part)
-        delete = text(f"DELETE {target} FROM {target} FORCE INDEX (PRIMARY) WHERE {name} IN :keys")
-        return delete.bindparams(bindparam("keys", expanding=True))
+        delete = text(
+            f"DELETE {target}"
+            " FROM JSON_TABLE(:keys, '$[*]' COLUMNS (gone BIGINT PATH '$')) AS given"
+            f" STRAIGHT_JOIN {target} FORCE INDEX (PRIMARY) ON {target}.{name} = given.gone"
+        )
+        return delete.bindparams(bindparam("keys", type_=JSON))
 
     def after(self, first: Any, second: Any) -> ColumnElement[bool]:
         # A row comparison would not become an index range here.

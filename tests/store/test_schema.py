@@ -10,7 +10,13 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy import inspect, text
 
-from celery_taskq_beat import Scheduler, StoreNotReady, list_scheduled, schedule_once
+from celery_taskq_beat import (
+    Scheduler,
+    StoreNotReady,
+    StoreUnavailable,
+    list_scheduled,
+    schedule_once,
+)
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import beats, schema, tables
 from celery_taskq_beat.store.columns import metadata
@@ -146,3 +152,14 @@ def test_it_works_after_a_fork(app, migrated_url):
             os._exit(0)
     os.waitpid(child, 0)
     assert [entry.run_key for entry in list_scheduled()] == ["parent", "child"]
+
+
+@pytest.mark.parametrize(
+    ("store_kind", "statement"),
+    [("postgresql", "SELECT pg_sleep(3)"), ("mysql", "SELECT SLEEP(3)")],
+)
+def test_a_server_that_does_not_answer_times_out(migrated_url, statement):
+    with opened(migrated_url, timeout=1) as database:
+        with pytest.raises(StoreUnavailable), database.connect() as link:
+            link.execute(text(statement))
+        assert schema.inspect(database).verdict == "ready"
