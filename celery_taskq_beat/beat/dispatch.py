@@ -40,7 +40,9 @@ class Dispatcher:
         self.done = 0  # fires that have left the outbox
         self._app = runtime.app
         self._outbox = outbox
-        self._may_overlap = not (runtime.clock or runtime.app.conf.task_always_eager)
+        # On SQLite, a beat that froze while sending would also hold the one write lock.
+        is_serial = runtime.database.file or runtime.clock or runtime.app.conf.task_always_eager
+        self._may_overlap = not is_serial
         self._usual_turns = sys.getswitchinterval()
         self._flight: Future[_Delivered] | None = None
 

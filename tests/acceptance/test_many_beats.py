@@ -13,7 +13,8 @@ from tests.support.project import BEAT_READY
 from tests.support.waiting import wait_until
 
 BURST = 3 * BATCH + 100  # a batch for each of three beats, and some that none has claimed
-ON_TIME = 4  # seconds: generous for a busy machine, and far short of waiting for a lease
+# Seconds, short of waiting for a lease. A frozen beat may hold its next batch's rows for 3 of them.
+ON_TIME = 7
 
 # A beat signals itself, so that the signal always lands in the middle of its work.
 SOURCE = """
@@ -83,7 +84,7 @@ def test_a_beat_is_frozen_inside_its_claim(project, inbox, app):
     slot = store_burst(project, app)
 
     [signalled] = project.wait_for_runs(1, "signalled")
-    assert_the_burst_goes_out(inbox, slot, signalled.at, on_time=ON_TIME + 3)
+    assert_the_burst_goes_out(inbox, slot, signalled.at)
     assert_it_thaws_and_repeats_nothing(inbox, frozen, survivor)
 
 
@@ -126,13 +127,13 @@ def in_burst(sent):
     return sent.name != "pulse"
 
 
-def assert_the_burst_goes_out(inbox, slot, struck, on_time=ON_TIME):
+def assert_the_burst_goes_out(inbox, slot, struck):
     burst = inbox.wait_for(BURST, in_burst)
     assert {sent.slot for sent in burst} == {slot}
     assert slot <= min(sent.at for sent in burst)
     assert max(sent.at for sent in burst) < struck + 15
     later = inbox.wait_for(3, lambda sent: sent.slot > struck, name="pulse")
-    assert max(sent.at - sent.slot for sent in later) < on_time
+    assert max(sent.at - sent.slot for sent in later) < ON_TIME
     return burst
 
 

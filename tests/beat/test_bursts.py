@@ -34,16 +34,17 @@ def drain(running):
         pass
 
 
-def test_a_burst_goes_out_once_and_in_order(running, broker):
+def test_a_burst_goes_out_once_and_in_order(running, broker, store_kind):
     threads = set()
     broker.answer = lambda _: threads.add(threading.current_thread().name)
     schedule_many(OneOff("note", [n], run_in=0) for n in range(3 * BATCH + 1))
     drain(running)
     assert [message.call.args[0] for message in broker.sent] == list(range(3 * BATCH + 1))
-    assert "taskq-sender" in threads
+    assert ("taskq-sender" in threads) == (store_kind != "sqlite")
     assert list(list_fires(state="unsent")) == []
 
 
+@pytest.mark.parametrize("store_kind", ["postgresql", "mysql"])
 def test_an_outage_in_a_burst_leaves_two_batches_claimed_and_loses_none(running, broker):
     entries = schedule_many(OneOff("note", run_in=0) for _ in range(4 * BATCH))
     broker.answer = lambda _: Published([], [], BrokerUnavailable("It is down."), {})
