@@ -7,6 +7,8 @@ inert record of its arguments, from which the few values that matter are built a
 import dbm
 import io
 import pickle
+import shutil
+import tempfile
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from pathlib import Path
 from typing import Any, Self
@@ -59,8 +61,7 @@ def read(app: Celery, location: str | None) -> Found:
             f"There is no state file at {path}. Give the name that stock beat had after -s."
         )
     try:
-        with dbm.open(str(path), "r") as shelf:
-            stored = _InertUnpickler(io.BytesIO(shelf["entries"])).load()
+        stored = _InertUnpickler(io.BytesIO(_pickled_entries(path))).load()
         entries = [_entry(name, pickled) for name, pickled in stored.items()]
     except Exception as error:
         raise InvalidInput(
@@ -68,6 +69,16 @@ def read(app: Celery, location: str | None) -> Found:
             "Stop that beat, and import with the Python that it ran on."
         ) from None
     return Found(str(path), entries)
+
+
+def _pickled_entries(path: Path) -> bytes:
+    """Reads a copy: merely opening the SQLite format leaves files beside it."""
+    with tempfile.TemporaryDirectory() as folder:
+        for ending in ("", "-wal", *_SUFFIXES):
+            if (part := path.with_name(path.name + ending)).is_file():
+                shutil.copyfile(part, Path(folder, part.name))
+        with dbm.open(str(Path(folder, path.name)), "r") as shelf:
+            return bytes(shelf["entries"])
 
 
 def _entry(name: object, pickled: Any) -> Entry:

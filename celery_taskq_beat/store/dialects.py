@@ -29,8 +29,15 @@ from sqlalchemy import (
 from celery_taskq_beat.store.arrays import array_for
 from celery_taskq_beat.store.columns import MYSQL, Instant
 
-# A server ends a transaction that has been silent this long, which frees a frozen beat's rows.
+# A server ends a transaction that has been silent this long, which frees a frozen process's rows.
+# Beats and workers, which wait briefly themselves, get the short limit. A busy caller gets more.
 FROZEN_SECONDS = 3
+CALLER_SECONDS = 30
+
+
+def _silence(timeout: float) -> int:
+    return FROZEN_SECONDS if timeout < CALLER_SECONDS else CALLER_SECONDS
+
 
 Statement = TypeVar("Statement")
 Changes = Callable[[Any], Mapping[str, Any]]
@@ -50,6 +57,9 @@ class Dialect:
 
     def connect_args(self, url: URL, timeout: float) -> dict[str, Any]:
         return {"timeout": timeout, "check_same_thread": False}
+
+    def begin_for(self, timeout: float) -> str:
+        return self.begin.replace(f"'{CALLER_SECONDS}s'", f"'{_silence(timeout)}s'")
 
     def prepare(self, engine: Engine, timeout: float) -> None:
         """Sets up each new connection."""
@@ -92,7 +102,7 @@ class PostgreSQL(Dialect):
     # Settings are local to the transaction, because PgBouncer shares sessions.
     begin = (
         "BEGIN ISOLATION LEVEL READ COMMITTED;"
-        f" SET LOCAL idle_in_transaction_session_timeout = '{FROZEN_SECONDS}s';"
+        f" SET LOCAL idle_in_transaction_session_timeout = '{CALLER_SECONDS}s';"
         # Statistics always lag behind a queue. Going by them, each page of a burst would sort
         # all that is due.
         " SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off"
@@ -146,6 +156,8 @@ class MySQL(Dialect):
         }
 
     def prepare(self, engine: Engine, timeout: float) -> None:
+        seconds = _silence(timeout)
+
         @event.listens_for(engine, "connect")
         def set_up(connection: Any, _record: object) -> None:
             # MySQL has no limit for silent transactions alone, so its idle sessions end too.
@@ -154,8 +166,8 @@ class MySQL(Dialect):
             with connection.cursor() as cursor:
                 cursor.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
                 cursor.execute(
-                    f"SET SESSION {silence} = {FROZEN_SECONDS},"
-                    f" net_read_timeout = {FROZEN_SECONDS}, net_write_timeout = {FROZEN_SECONDS}"
+                    f"SET SESSION {silence} = {seconds},"
+                    f" net_read_timeout = {seconds}, net_write_timeout = {seconds}"
                 )
 
     def clock(self, offset: timedelta) -> ColumnElement[Any]:

@@ -1,5 +1,7 @@
 """What a person sees from `celery beat` when an entry, a row, a URL or a setting is wrong."""
 
+import re
+
 import pytest
 from sqlalchemy import make_url
 
@@ -78,7 +80,8 @@ def test_bad_rows_are_kept_with_their_error_and_the_others_fire(project, broker,
             lambda name=name: get_schedule("note", name).last_fire_error, name, timeout=10
         )
         assert PASSWORD not in error
-        assert any("cron fire failed" in line and name in line for line in beat.log.splitlines())
+        logged = re.compile(f"cron fire failed.*{name}")  # It follows the commit.
+        wait_until(lambda logged=logged: logged.search(beat.log), "its log line")
     assert PASSWORD not in beat.log
 
 
