@@ -37,7 +37,7 @@ def drain(running):
 def test_a_burst_goes_out_once_and_in_order(running, broker, store_kind):
     threads = set()
     broker.answer = lambda _: threads.add(threading.current_thread().name)
-    schedule_many(OneOff("note", [n], run_in=0) for n in range(3 * BATCH + 1))
+    schedule_many(OneOff("note", [n], run_in=0, run_key=f"{n:04}") for n in range(3 * BATCH + 1))
     drain(running)
     assert [message.call.args[0] for message in broker.sent] == list(range(3 * BATCH + 1))
     assert ("taskq-sender" in threads) == (store_kind != "sqlite")
