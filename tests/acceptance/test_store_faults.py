@@ -51,6 +51,10 @@ def test_a_file_that_may_not_grow(project, app, broker, migrated_url):
 
 @on_both
 def test_a_read_only_store(project, app, broker, store_kind, store_url):
+    if store_kind == "postgresql" and services.admin_url_of(store_kind) != services.url_of(
+        store_kind
+    ):
+        pytest.skip("A pooler's open sessions do not take on the database's new setting.")
     migrate(store_url)
     site = Deployment(project, app, broker, store_url)
     read_only = read_only_file if store_kind == "sqlite" else read_only_database

@@ -1,5 +1,6 @@
 import json
 import pickle
+import re
 import secrets
 import sys
 from importlib.util import find_spec
@@ -67,7 +68,8 @@ def test_djangos_test_runner(project, store_url, database, settings, arguments):
     entry = entry_of(store_url, **database)
     settings = {"USE_TZ": True, **settings}
     done = run_on_site(project, entry, "test", "shop.checks", "--noinput", *arguments, **settings)
-    assert "Ran 13 tests" in done.stderr
+    # One mark a test. Python 3.12.1 leaves skipped ones out of its count.
+    assert re.search(r"^[.s]{13}$", done.stderr, re.MULTILINE)
     assert inspect(plain_engine(store_url)).get_table_names() == [], "the real database was used"
 
 
