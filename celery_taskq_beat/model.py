@@ -31,9 +31,6 @@ BROKER_TIMEOUT = timedelta(seconds=5)
 SEND_LEASE = timedelta(seconds=10)
 RUN_RENEWAL = timedelta(seconds=5)
 RUN_LEASE = timedelta(seconds=30)
-# After an outage of the store, workers get this long to record what they ran meanwhile, before
-# any further copy is sent.
-REPORT_GRACE = 2 * RUN_RENEWAL
 HEARTBEAT = timedelta(seconds=5)
 BEAT_LEASE = timedelta(seconds=30)
 

@@ -8,7 +8,7 @@ from functools import partial
 
 from kombu import Connection
 
-from tests.support.deployment import silent_for
+from tests.support.deployment import LONGEST_HOLD, silent_for
 from tests.support.project import BEAT_READY, WORKER_READY
 from tests.support.proxy import Proxy
 
@@ -81,7 +81,7 @@ class Fleet:
         return [process for process in (*self.beats, *self.workers) if not process.is_alive]
 
     def is_idle(self):
-        if silent_for(self.workers) < 3:
+        if silent_for(self.workers) < LONGEST_HOLD:
             return False
         with Connection(self.servers["broker"].url) as connection:
             return not connection.default_channel.queue_declare(QUEUE, passive=True).message_count

@@ -36,7 +36,7 @@ class Presence:
     def __init__(
         self, runtime: Runtime, database: Database, declarations: Declarations, reporter: Reporter
     ) -> None:
-        self.has_started = self.has_lost_touch = False
+        self.has_started = False
         self._runtime = runtime
         self._database = database
         self._declarations = declarations
@@ -90,7 +90,6 @@ class Presence:
         return True
 
     def lose_touch(self) -> None:
-        self.has_lost_touch = True
         self._joined_at = None
 
     def share(self) -> Share | None:

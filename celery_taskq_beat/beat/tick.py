@@ -20,7 +20,7 @@ from celery_taskq_beat.beat.sweep import Sweep
 from celery_taskq_beat.beat.upkeep import Upkeep
 from celery_taskq_beat.declarations.collect import Declarations
 from celery_taskq_beat.errors import ConfigurationError, StoreError, StoreNotReady
-from celery_taskq_beat.model import REPORT_GRACE
+from celery_taskq_beat.model import HEARTBEAT
 from celery_taskq_beat.outbox import Outbox, Sender, process_name
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import due
@@ -170,13 +170,14 @@ class Beat:
 
     def _send_next_copies(self) -> bool:
         """Tells whether any went out."""
-        dispatcher, presence = self._dispatcher, self._presence
+        dispatcher = self._dispatcher
         dispatcher.finish()  # The batch in hand is unsent too, but it is no leftover.
         done_before = dispatcher.done
-        is_settled = presence.seconds_in_touch >= REPORT_GRACE.total_seconds()
-        own = dispatcher.has_leftovers and (is_settled or not presence.has_lost_touch)
-        claim = self._claimer.unsent(dispatcher.batch_size, own=own, lapsed=is_settled)
-        dispatcher.has_leftovers &= bool(claim.messages) or not own
+        # After an outage every lease looks lapsed, until its beat has had time to settle.
+        lapsed = self._presence.seconds_in_touch >= HEARTBEAT.total_seconds()
+        own = dispatcher.has_leftovers
+        claim = self._claimer.unsent(dispatcher.batch_size, own=own, lapsed=lapsed)
+        dispatcher.has_leftovers &= bool(claim.messages)
         self._send(claim)
         return dispatcher.done > done_before
 

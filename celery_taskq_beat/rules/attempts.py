@@ -11,7 +11,7 @@ from celery_taskq_beat.values import MAX_COUNT
 
 # Names the one task that the other headers are meant for, as tasks may hand theirs to children.
 BINDING = "taskq_task"
-# On a message that a worker has put back.
+# On a message that a worker has put back: its doubt.
 POSTPONED = "taskq_postponed"
 
 _FIRE_ID = re.compile(r"[\w-]{1,36}", re.ASCII)
@@ -22,6 +22,10 @@ Ending = Literal[
     "succeeded", "failed", "revoked", "expired", "lost",
     "retrying", "requeued", "ignored", "replaced",
 ]  # fmt: skip
+
+# Why a delivery must not run without the store: another delivery of the same attempt may have
+# run, or it has been waiting behind a fire that it must not overlap.
+Doubt = Literal["repeat", "behind"]
 
 
 class Member(NamedTuple):
@@ -42,9 +46,7 @@ class Attempt(NamedTuple):
     retries: int
     token: str  # tells this delivery from any other
     member: Member | None = None
-    # Why it was put back: "behind" another run, or "blind" with the store out of reach.
-    postponed: Literal["behind", "blind"] | None = None
-    is_redelivered: bool = False  # as far as the broker tells
+    doubt: Doubt | None = None
 
 
 class Outcome(NamedTuple):
@@ -66,7 +68,13 @@ def bound_task(headers: Mapping[str, Any]) -> str | None:
     return task_id
 
 
-def attempt_of(headers: Mapping[str, Any] | None, task_id: str, retries: int = 0) -> Attempt | None:
+def attempt_of(
+    headers: Mapping[str, Any] | None,
+    task_id: str,
+    retries: int = 0,
+    *,
+    is_redelivered: bool = False,
+) -> Attempt | None:
     """A new attempt, or `None` unless the headers make this very task part of a fire."""
     if not headers or FIRE not in headers or bound_task(headers) not in (None, task_id):
         return None
@@ -78,8 +86,9 @@ def attempt_of(headers: Mapping[str, Any] | None, task_id: str, retries: int = 0
             return None
     except (KeyError, TypeError, ValueError):
         return None
-    token = secrets.token_hex(16)
-    return Attempt(headers[FIRE], copy, retries, token, member, headers.get(POSTPONED))
+    is_repeat = is_redelivered or (copy > 1 and not retries)  # Only the winning copy retries.
+    doubt: Doubt | None = "repeat" if is_repeat else headers.get(POSTPONED) or None
+    return Attempt(headers[FIRE], copy, retries, secrets.token_hex(16), member, doubt)
 
 
 def _binding_in(headers: Mapping[str, Any]) -> Mapping[str, Any]:

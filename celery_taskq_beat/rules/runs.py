@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 from typing import Literal, NamedTuple
 
 from celery_taskq_beat.model import RUN_LEASE, FireState, Overlap, Source
-from celery_taskq_beat.rules.attempts import Attempt, Ending, Outcome
+from celery_taskq_beat.rules.attempts import Attempt, Doubt, Ending, Outcome
 
 _STATES: dict[Ending, FireState] = {
     "succeeded": "succeeded",
@@ -35,7 +35,7 @@ ALIVE = Verdict("wait", "an earlier delivery is still running")
 BEHIND = Verdict("wait", "a fire that it must not overlap is unfinished")
 BUSY = Verdict("wait", "the store is busy")
 BLIND = Verdict("wait", "it may be a duplicate, and the store is out of reach")
-SETTLING = Verdict("wait", "other workers may not have told yet what they ran during the outage")
+SETTLING = Verdict("wait", "other workers may not have told yet what they ran during an outage")
 UNRECORDED = Verdict("run", "the store is out of reach or has no such fire")
 
 
@@ -78,8 +78,14 @@ def safely_within(pending_timeout: timedelta) -> timedelta:
 
 def without_store(attempt: Attempt, *, is_shared: bool) -> Verdict:
     """A first delivery runs. A likely duplicate waits, unless the store may never be in reach."""
-    is_suspect = is_shared and (attempt.copy > 1 or attempt.is_redelivered)
-    return BLIND if attempt.postponed or is_suspect else UNRECORDED
+    return BLIND if attempt.doubt and is_shared else UNRECORDED
+
+
+def doubt_after(attempt: Attempt, verdict: Verdict) -> Doubt | None:
+    """What a delivery that must wait takes along."""
+    if attempt.doubt == "repeat" or verdict == ALIVE:
+        return "repeat"
+    return attempt.doubt if verdict == BUSY else "behind"
 
 
 def judge(attempt: Attempt, case: Case, pending_timeout: timedelta) -> Verdict:

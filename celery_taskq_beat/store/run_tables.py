@@ -38,3 +38,11 @@ members = Table(
     *_attempt_columns(),
     Index("taskq_members_state", "state", "fire_id"),
 )
+
+# At most one row. Workers touch it while they still hold records of runs from an outage.
+catching_up = Table(
+    "taskq_catching_up",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("seen_at", Instant, nullable=False),
+)

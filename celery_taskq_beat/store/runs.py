@@ -1,6 +1,7 @@
 """The leases of running fires and members."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
 
 from sqlalchemy import ColumnElement, Executable, Table, exists, or_, select
@@ -10,7 +11,7 @@ from celery_taskq_beat.rules.attempts import Attempt
 from celery_taskq_beat.store.bulk import chunks
 from celery_taskq_beat.store.link import Link
 from celery_taskq_beat.store.queries import change_among, delete_among
-from celery_taskq_beat.store.run_tables import members
+from celery_taskq_beat.store.run_tables import catching_up, members
 from celery_taskq_beat.store.tables import fires
 
 LOST = "Its worker stopped reporting."
@@ -40,6 +41,18 @@ def mark_lost(link: Link) -> int:
     lost = change_among(link, _lose, abandoned, fires)
     change_among(link, _release_stalled, abandoned)
     return lost
+
+
+def note_catching_up(link: Link) -> None:
+    upsert = link.dialect.upsert(catching_up, ["id"], lambda new: {"seen_at": new.seen_at})
+    link.execute(upsert.values(id=1, seen_at=link.clock()))
+
+
+def last_catching_up(link: Link) -> datetime | None:
+    """It asks for the lock, so that a read-only server fails it as it would a claim."""
+    query = select(catching_up.c.seen_at).with_for_update()
+    seen_at: datetime | None = link.execute(query).scalar()
+    return seen_at
 
 
 def delete_members(link: Link, fire_ids: Sequence[str]) -> None:

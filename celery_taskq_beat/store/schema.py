@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from alembic.config import Config
 
 # Revisions are numbered, so that code can place one that it has never seen.
-HEAD = "0001"
+HEAD = "0002"
 VERSION_TABLE = "taskq_version"
 MIGRATE = "`celery -A proj taskq migrate up`"
 

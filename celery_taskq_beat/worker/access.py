@@ -33,11 +33,11 @@ class Access:
     def call(self, work: Callable[[Database], Result]) -> Result:
         """Runs `work`, which must be safe to repeat. Raises `StoreBusy` or `StoreUnavailable`."""
         try:
-            return self._try(work)
+            return self.call_once(work)
         except StoreUnavailable:
             if self.is_silent:
                 raise
-        return self._try(work)  # A lock may be free by now, and a cut connection is replaced.
+        return self.call_once(work)  # A lock may be free by now, and a cut connection is replaced.
 
     def probe(self) -> bool:
         """Whether the server answers a new connection. Callers that waited share one answer."""
@@ -55,7 +55,7 @@ class Access:
                 self._probed_at = time.monotonic()
             return not self.is_silent
 
-    def _try(self, work: Callable[[Database], Result]) -> Result:
+    def call_once(self, work: Callable[[Database], Result]) -> Result:
         self._require_file()
         began = time.monotonic()
         try:

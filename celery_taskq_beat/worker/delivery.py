@@ -1,17 +1,18 @@
 """One request's way through the pool, up to Celery's last word on it."""
 
 import logging
+import weakref
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+from billiard.pool import ApplyResult
 from celery.exceptions import TimeLimitExceeded, WorkerLostError
 from celery.worker import state
 from celery.worker.request import Request
 from kombu.serialization import registry
 
-from celery_taskq_beat.model import REPORT_GRACE
 from celery_taskq_beat.rules import runs as rules
 from celery_taskq_beat.rules.attempts import (
     POSTPONED,
@@ -33,8 +34,6 @@ from celery_taskq_beat.worker.outcomes import describe
 logger = logging.getLogger(__name__)
 
 WAIT_SECONDS = 2
-# A run that began unclaimed is claimed at its first renewal, which is at most two rounds away.
-SETTLING_SECONDS = REPORT_GRACE.total_seconds()
 
 
 class Delivery:
@@ -57,6 +56,17 @@ class Delivery:
         request.terminate = self._terminate
         request.send_event = self._send_event
         request.execute_using_pool = self._execute_using_pool
+        runtime = keeper.guard.runtime
+        self._arrived_at = runtime.monotonic()
+        self._is_repeat = attempt.doubt == "repeat" and runtime.is_shared
+        if self._is_repeat and (hold := keeper.lookout.expect_repeat(self._arrived_at)):
+            # As an eta, it keeps its place in the broker and takes none in the pool.
+            until = datetime.now(UTC) + timedelta(seconds=hold)
+            request._eta = max(request.eta or until, until)
+
+    @property
+    def _is_unsettled(self) -> bool:
+        return self._is_repeat and not self._keeper.lookout.clears(self._arrived_at)
 
     def _has_expired(self) -> bool:
         """Celery's own would revoke the task id, which the winner's retries share."""
@@ -100,6 +110,7 @@ class Delivery:
             self._attempt,
             self._refusal,
             self._keeper.store_is_silent,
+            self._is_unsettled,
             limit,
         )
         options |= {
@@ -108,13 +119,25 @@ class Delivery:
             "error_callback": self._on_error,
             "timeout_callback": self._on_timeout,
         }
-        target = execute if has_processes(pool) else self._execute_here
-        return pool.apply_async(target, args=(job, trace, *args), **options)
+        if not has_processes(pool):
+            return pool.apply_async(self._execute_here, args=(job, trace, *args), **options)
+        result = pool.apply_async(execute, args=(job, trace, *args), **options)
+        if result is not None:
+            result.discard = partial(self._on_discard, weakref.proxy(result))
+        return result
+
+    def _on_discard(self, result: Any) -> None:
+        """Without its broker, Celery forgets jobs not yet accepted. One that was written runs."""
+        if result._write_to and result._write_to._is_alive():
+            self._keeper.hold(self._attempt)
+        else:
+            ApplyResult.discard(result)
 
     def _execute_here(self, job: Job, *args: Any) -> Report:
         try:
             # It may have waited in the pool's queue since `job` was made.
-            job = job._replace(skips_store=self._keeper.store_is_silent)
+            is_silent = self._keeper.store_is_silent
+            job = job._replace(skips_store=is_silent, is_unsettled=self._is_unsettled)
             return execute(job, *args)
         except Exception as error:  # These pools call nobody back.
             self._settle_after(error)
@@ -153,14 +176,13 @@ class Delivery:
         elif action == "revoke":
             self._obey_revocation(reason)
         else:
-            level = logging.INFO if action == "drop" else logging.DEBUG
-            logger.log(
-                level, "Task %s is not run now: %s.", printable(self._request.humaninfo()), reason
-            )
             self._forget()
+            task = printable(f"{self._request.name}[{self._request.id}]")
             if action == "wait":
+                logger.debug("Task %s waits: %s.", task, reason)
                 self._postpone(report.verdict)
             else:
+                logger.info("Task %s is dropped: %s.", task, reason)
                 self._request.acknowledge()
 
     def _obey_revocation(self, reason: str) -> None:
@@ -191,15 +213,13 @@ class Delivery:
     def _postpone(self, verdict: rules.Verdict) -> None:
         """Sends the message again with a countdown, as a retry would, and frees its place."""
         request, context = self._request, self._request._context
-        mark = "blind" if verdict == rules.BLIND else "behind"
-        if verdict == rules.BUSY and not self._attempt.is_redelivered:
-            mark = self._attempt.postponed or ""
+        doubt = rules.doubt_after(self._attempt, verdict)
         options = request.task.signature_from_request(context).options | {
-            "headers": {**(context.headers or {}), POSTPONED: mark},
+            "headers": {**(context.headers or {}), POSTPONED: doubt or ""},
             "serializer": registry.type_to_name[request.message.content_type],
             "argsrepr": request.argsrepr,
             "kwargsrepr": request.kwargsrepr,
-            "countdown": SETTLING_SECONDS if verdict == rules.SETTLING else WAIT_SECONDS,
+            "countdown": WAIT_SECONDS,
         }
         try:
             request.app.send_task(request.type, request.args, request.kwargs, **options)

@@ -28,6 +28,7 @@ class Job(NamedTuple):
     attempt: Attempt
     refusal: Refusal | None  # why Celery would not run it
     skips_store: bool
+    is_unsettled: bool  # it may be a repeat, and the store may not know of its twin yet
     time_limit: float | None  # the soft or the hard one, whichever comes first
 
 
@@ -50,10 +51,11 @@ def execute(
     job: Job, trace: Callable[..., Any], name: str, task_id: str, headers: Any, *body: Any
 ) -> Report:
     guard = guard_of(job.worker)
-    if job.refusal:
+    if job.refusal and not job.is_unsettled:
         return refuse(guard, job.attempt, Outcome(job.refusal), job.skips_store)
     started_at = guard.now()
-    verdict = guard.without_store(job.attempt) if job.skips_store else guard.start(job.attempt)
+    decide = guard.screen if job.is_unsettled else guard.start
+    verdict = guard.without_store(job.attempt) if job.skips_store else decide(job.attempt)
     if verdict.action != "run":
         return Report(verdict, store_is_silent=not job.skips_store and guard.access.is_silent)
     task = guard.runtime.app.tasks[name]

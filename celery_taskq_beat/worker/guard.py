@@ -1,6 +1,6 @@
 """Decides which deliveries run, and records them. It knows nothing of Celery's worker."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from functools import partial
 
@@ -15,7 +15,7 @@ from celery_taskq_beat.store import actors, run_claims, run_rivals, runs
 from celery_taskq_beat.store.database import Database
 from celery_taskq_beat.store.link import Link
 from celery_taskq_beat.values import MAX_NAME_LENGTH
-from celery_taskq_beat.worker.access import TIMEOUT_SECONDS, Access, StoreBusy
+from celery_taskq_beat.worker.access import TIMEOUT_SECONDS, Access, Result, StoreBusy
 
 
 class Guard:
@@ -31,6 +31,13 @@ class Guard:
         """Claims the attempt, and says run, drop, wait or revoke, whatever the store does."""
         try:
             return self.access.call(partial(self._start, attempt))
+        except StoreUnavailable as error:
+            return self.without_store(attempt, error)
+
+    def screen(self, attempt: Attempt) -> Verdict:
+        """Says drop or wait, for a repeat whose twin may have run unrecorded."""
+        try:
+            return self.access.call(partial(self._screen, attempt))
         except StoreUnavailable as error:
             return self.without_store(attempt, error)
 
@@ -51,6 +58,14 @@ class Guard:
         """Extends leases, and claims what started during an outage. Raises `StoreUnavailable`."""
         self.access.call(partial(self._renew, attempts))
 
+    def note_catching_up(self) -> None:
+        """Makes repeats wait on every worker. Raises `StoreUnavailable`."""
+        self.access.call(partial(_on_link, runs.note_catching_up))
+
+    def last_catching_up(self) -> datetime | None:
+        """It tries once, so that a cut connection tells of a restart. Raises `StoreUnavailable`."""
+        return self.access.call_once(partial(_on_link, runs.last_catching_up))
+
     def now(self) -> datetime:
         """This host's time, by which Celery counts an eta."""
         return self.runtime.clock.now() if self.runtime.clock else datetime.now(UTC)
@@ -59,10 +74,6 @@ class Guard:
         self.access.database.close()
 
     def _start(self, attempt: Attempt, database: Database) -> Verdict:
-        if attempt.postponed == "blind":
-            with database.connect() as link:
-                link.now()
-            return rules.SETTLING
         if not attempt.member:
             with database.connect() as link:
                 if run_claims.take(link, attempt, self._worker, self._pending_timeout):
@@ -85,6 +96,12 @@ class Guard:
             if verdict == READMIT:
                 verdict = self._readmit(link, attempt.fire_id, case, overlap, is_singleton)
             return self._enact(link, attempt, case, verdict)
+
+    def _screen(self, attempt: Attempt, database: Database) -> Verdict:
+        with database.transaction() as link:
+            case = run_claims.examine(link, attempt)
+        verdict = case and rules.judge(attempt, case, self._pending_timeout)
+        return verdict if verdict and verdict.action == "drop" else rules.SETTLING
 
     def _readmit(
         self, link: Link, fire_id: str, case: Case, overlap: Overlap, is_singleton: bool
@@ -131,7 +148,14 @@ class Guard:
         with database.connect() as link:
             unclaimed = runs.renew(link, attempts)
         for attempt in unclaimed:
+            if self.without_store(attempt) != UNRECORDED:
+                continue  # It cannot be running. The pool's word on it is only late.
             with database.transaction() as link:
                 case = run_claims.examine(link, attempt)
                 if case and rules.judge(attempt, case, self._pending_timeout) == RUN:
                     self._enact(link, attempt, case, RUN)
+
+
+def _on_link(query: Callable[[Link], Result], database: Database) -> Result:
+    with database.connect() as link:
+        return query(link)

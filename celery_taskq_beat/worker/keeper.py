@@ -13,7 +13,8 @@ from typing import Any
 from celery_taskq_beat.errors import StoreUnavailable
 from celery_taskq_beat.model import RUN_RENEWAL
 from celery_taskq_beat.rules.attempts import Attempt, Outcome
-from celery_taskq_beat.rules.runs import UNRECORDED
+from celery_taskq_beat.rules.lookout import Lookout
+from celery_taskq_beat.rules.runs import BLIND, UNRECORDED
 from celery_taskq_beat.values import printable
 from celery_taskq_beat.worker.access import StoreBusy
 from celery_taskq_beat.worker.execution import Report
@@ -31,6 +32,7 @@ _MOST_KEPT_WITHOUT_URL = 1000  # The default file is often on another host, for 
 class Keeper:
     def __init__(self, guard: Guard) -> None:
         self.guard = guard
+        self.lookout = Lookout()
         self._held: dict[str, Attempt] = {}
         self._held_before: set[str] = set()
         limit = _MOST_KEPT if guard.runtime.is_shared else _MOST_KEPT_WITHOUT_URL
@@ -38,7 +40,7 @@ class Keeper:
         self._unknown: deque[tuple[Attempt, Outcome]] = deque(maxlen=limit)
         self._recording: Attempt | None = None
         self._renew_at = 0.0
-        self._has_failed = False
+        self._is_catching_up = False
         self._has_met_strangers = False
         self._busy = threading.RLock()
 
@@ -55,6 +57,8 @@ class Keeper:
         self._held.pop(attempt.token, None)
         if report.store_is_silent:
             self.guard.access.is_silent = True
+        if report.verdict == BLIND:
+            self.lookout.note_outage()
         if report.unrecorded:
             self.report(attempt, report.unrecorded)
 
@@ -75,11 +79,30 @@ class Keeper:
 
     def step(self) -> None:
         """Does the next thing that is due. Raises `StoreUnavailable`."""
-        if self.store_is_silent and not self.guard.access.probe():
+        try:
+            self._step()
+        except StoreBusy:
+            raise
+        except StoreUnavailable as error:
+            if not self._is_catching_up:
+                logger.warning("Fires run unguarded for now. %s", printable(error))
+            self._is_catching_up = True
             self._held_before, self._renew_at = set(self._held.copy()), 0.0
-            raise StoreUnavailable(f"The store at {self.guard.access.database} does not answer.")
-        if self.guard.runtime.monotonic() >= self._renew_at:
+            self.lookout.note_outage()
+            raise
+        if self._is_catching_up and not self._reports:
+            self._is_catching_up = False
+            logger.info("The store is back, and the runs since have been recorded.")
+
+    def _step(self) -> None:
+        guard, monotonic = self.guard, self.guard.runtime.monotonic
+        if self.store_is_silent and not guard.access.probe():
+            raise StoreUnavailable(f"The store at {guard.access.database} does not answer.")
+        if monotonic() >= self._renew_at:
             self._renew()
+        if self.lookout.is_due(monotonic()):
+            caught_up_at = guard.last_catching_up()
+            self.lookout.note_answer(monotonic(), caught_up_at)
         if self._reports:
             self._record()
 
@@ -88,6 +111,8 @@ class Keeper:
         held = self._held.copy()
         if due := [attempt for token, attempt in held.items() if token in self._held_before]:
             self.guard.renew(due)
+        if self._is_catching_up:
+            self.guard.note_catching_up()
         self._held_before = set(held)
         self._renew_at = self.guard.runtime.monotonic() + RUN_RENEWAL.total_seconds()
         while self._unknown:
@@ -128,21 +153,14 @@ class Keeper:
                 with self._busy:
                     self.step()
                 is_well = True
-            except StoreBusy:
+            except StoreUnavailable:
                 pass
-            except StoreUnavailable as error:
-                if not self._has_failed:
-                    logger.warning("Fires run unguarded for now. %s", printable(error))
-                self._has_failed = True
             except Exception:
                 logger.exception("A run could not be recorded.")
-            if is_well and self._has_failed and not self._reports:
-                self._has_failed = False
-                logger.info("The store is back, and the runs since have been recorded.")
             sleep(_RETRY_SECONDS if not is_well else 0 if self._reports else _PAUSE_SECONDS)
 
     def _drain(self) -> None:
-        deadline = time.monotonic() + (_RETRY_SECONDS if self._has_failed else _EXIT_SECONDS)
+        deadline = time.monotonic() + (_RETRY_SECONDS if self._is_catching_up else _EXIT_SECONDS)
         while (self._reports or self._recording) and time.monotonic() < deadline:
             time.sleep(0.02)
 

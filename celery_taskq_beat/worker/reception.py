@@ -91,15 +91,19 @@ class Reception:
 def _attempt_in(request: Any) -> Attempt | None:
     """The request's attempt. Binds its headers to it, so that they mean nothing to a child."""
     headers = request.request_dict
-    postponed, retries = headers.pop(POSTPONED, None), headers.get("retries")
+    read = partial(
+        attempt_of,
+        retries=headers.get("retries"),
+        is_redelivered=bool(request.delivery_info.get("redelivered")),
+    )
     if request.type == POLLER and (polled := polled_headers(request.message)):
         # Each copy of a chord brings a poller with an id of its own.
-        attempt = attempt_of(polled, bound_task(polled) or "", retries)
+        attempt = read(polled | {POSTPONED: headers.get(POSTPONED)}, bound_task(polled) or "")
         if attempt and attempt.member:
             attempt = attempt._replace(
                 member=attempt.member._replace(id=str(request.args[0])[:36], is_poller=True)
             )
-    elif (attempt := attempt_of(headers, request.id, retries)) and not bound_task(headers):
+    elif (attempt := read(headers, request.id)) and not bound_task(headers):
         headers.update(binding(attempt.fire_id, request.id))
-    is_redelivered = bool(request.delivery_info.get("redelivered"))
-    return attempt and attempt._replace(postponed=postponed, is_redelivered=is_redelivered)
+    headers.pop(POSTPONED, None)
+    return attempt

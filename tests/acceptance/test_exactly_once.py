@@ -257,7 +257,7 @@ class TestASecondCopyAndADatabaseOutage:
         project.wait_for_runs(1, args=["last in the queue"])
         server.start()
 
-        assert [run.args[0] for run in site.runs_when_quiet(silence=3)].count("billed") == 1
+        assert [run.args[0] for run in site.runs_when_quiet()].count("billed") == 1
 
     def test_the_first_copy_runs_during_the_outage(self, site, project, server):
         beat, worker = site.start(beats=1, workers=1)
@@ -276,4 +276,4 @@ class TestASecondCopyAndADatabaseOutage:
         time.sleep(2)
         worker.thaw()
 
-        assert [run.args[0] for run in site.runs_when_quiet(silence=3)].count("billed") == 1
+        assert [run.args[0] for run in site.runs_when_quiet()].count("billed") == 1

@@ -79,14 +79,14 @@ def test_another_beat_sends_the_next_copy_once_the_lease_lapses(beat, start):
     assert broker.copies == [(entry.task_id, 2)]
 
 
-def test_after_a_store_outage_workers_get_time_to_report_before_the_next_copy(app, beat, start):
+def test_after_a_store_outage_other_beats_get_time_to_settle_before_the_next_copy(app, beat, start):
     (cut_off, lost), (other, broker) = start(), start()
     entry = schedule_once("note", run_in=0)
     with statements(app, lambda _: lost.sent and fail()):
         cut_off.tick()
         beat.clock.advance(60)
         other.tick()
-    for seconds, expected in ((0, []), (9.9, []), (0.1, [(entry.task_id, 2)])):
+    for seconds, expected in ((0, []), (4.9, []), (0.1, [(entry.task_id, 2)])):
         beat.clock.advance(seconds)
         other.tick()
         assert broker.copies == expected

@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from celery_taskq_beat import StoreUnavailable
 from celery_taskq_beat.model import RUN_LEASE
 from celery_taskq_beat.rules.attempts import POSTPONED, Outcome, attempt_of
+from celery_taskq_beat.rules.runs import doubt_after
 from tests.model.faults import Blocked, Crash
 from tests.model.promises import Run
 
@@ -55,14 +56,16 @@ class Worker:
         world, action, began = self._world, None, len(self._world.times) - 1
         attempt = attempt_of(message.headers, message.fire.task_id, message.retries)
         with self._turn(fault):
-            action = self._guard.start(attempt).action
+            verdict = self._guard.start(attempt)
+            action = verdict.action
         if action == "run":
             times = world.times[began:]
             run = Run(message, attempt, min(times), is_cut_off=max(times) - min(times) > RUN_LEASE)
             world.promises.note_start(run)
             self.held.append(run)
         elif action == "wait":
-            world.broker.append(message._replace(headers=message.headers | {POSTPONED: "behind"}))
+            mark = {POSTPONED: doubt_after(attempt, verdict)}
+            world.broker.append(message._replace(headers=message.headers | mark))
         elif action is None:  # It was never acknowledged.
             world.broker.append(message)
 

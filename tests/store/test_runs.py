@@ -2,7 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from datetime import timedelta
 from itertools import count
 
@@ -10,19 +10,21 @@ import pytest
 from celery import Task, chain, chord, group
 from celery.exceptions import Ignore
 from sqlalchemy import event, func, select
+from sqlalchemy.exc import OperationalError
 
-from celery_taskq_beat import canvas
+from celery_taskq_beat import StoreUnavailable, canvas
 from celery_taskq_beat.headers import headers_of
 from celery_taskq_beat.rules import runs as rules
 from celery_taskq_beat.rules.attempts import Outcome, attempt_of
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import keys, load, runs, tables
 from celery_taskq_beat.store.run_tables import members
+from celery_taskq_beat.testing import ManualClock
 from celery_taskq_beat.worker.context import current_fire
 from celery_taskq_beat.worker.guard import Guard
 from celery_taskq_beat.worker.inline import run_inline
 from celery_taskq_beat.worker.keeper import Keeper
-from tests.support.fires import SLOT, Outbox, SteppedClock, delivery, new_fire
+from tests.support.fires import SLOT, Outbox, delivery, new_fire
 
 SUCCEEDED = Outcome("succeeded")
 
@@ -39,7 +41,7 @@ class World(Outbox):
     def __init__(self, app, url):
         app.conf.taskq_url = url
         app.task(name="lonely", base=Lonely, shared=False)(nothing)
-        self.clock = SteppedClock()
+        self.clock = ManualClock(SLOT)
         self.runtime = Runtime(app, clock=self.clock).install()
         self.guard = Guard(self.runtime, "w1", timeout=20)
         self._names = count()
@@ -183,7 +185,6 @@ def test_a_redelivery_waits_while_the_lease_is_renewed_and_runs_once_it_is_not(w
         world.guard.renew([first])
         assert (world.start(delivery(fire)), world.mark_lost()) == ("wait", 0)
     world.clock.advance(seconds=31)
-    assert world.start(delivery(fire)._replace(postponed="blind")) == "wait"
     second = world.running(fire)
     world.guard.finish(first, Outcome("failed"))
     assert world.state(fire) == "running"
@@ -235,6 +236,48 @@ def test_what_ran_during_an_outage_is_recorded_after(world):
     assert (row.state, row.started_at, row.finished_at) == ("succeeded", *times.values())
     assert world.state(running) == "running"
     assert world.start(delivery(ended, 2)) == world.start(delivery(running, 2)) == "drop"
+
+
+def test_a_delivery_that_cannot_be_running_is_not_claimed_by_a_renewal(world):
+    fire = world.add()
+    world.guard.renew([delivery(fire, copy=2), delivery(fire, is_redelivered=True)])
+    assert world.state(fire) == "sent"
+
+
+def test_an_unsettled_repeat_is_dropped_or_waits_and_claims_nothing(world):
+    ended, unclaimed, lapsed = world.add(), world.add(), world.add()
+    world.run(delivery(ended))
+    world.running(lapsed)
+    world.clock.advance(minutes=1)
+    repeats = [delivery(fire, is_redelivered=True) for fire in (ended, unclaimed, lapsed)]
+    assert [world.guard.screen(each).action for each in repeats] == ["drop", "wait", "wait"]
+    assert world.state(unclaimed) == "sent"
+
+
+def test_a_worker_that_is_catching_up_holds_back_the_repeats_of_all(world):
+    slow, watching = Keeper(world.guard), Keeper(world.guard)
+    fires = [world.add() for _ in range(60)]
+    for fire in fires:
+        slow.report(delivery(fire), SUCCEEDED)
+    with refusing(world.guard), pytest.raises(StoreUnavailable):
+        slow.step()
+    watching.lookout.expect_repeat(0)
+
+    while not watching.lookout.clears(0):
+        assert world.clock.monotonic() < 60
+        slow.step(), watching.step()
+        world.clock.advance(0.5)
+    assert {world.state(fire) for fire in fires} == {"succeeded"}
+
+
+@contextmanager
+def refusing(guard):
+    def refuse(*_):
+        raise OperationalError(None, None, OSError("refused"))
+
+    event.listen(guard.access.database.engine, "before_cursor_execute", refuse)
+    yield
+    event.remove(guard.access.database.engine, "before_cursor_execute", refuse)
 
 
 def test_an_unknown_fire_runs_and_is_recorded_if_it_appears(world):
@@ -353,8 +396,10 @@ def test_a_store_without_tables_lets_tasks_run_and_a_missing_file_is_not_made(
     app.conf.taskq_url = store_url
     with closing(Guard(Runtime.of(app), "w")) as guard:
         assert guard.start(delivery(new_fire())) == rules.UNRECORDED
-        for doubt in ({"postponed": "behind"}, {"copy": 2}, {"is_redelivered": True}):
-            assert guard.start(delivery(new_fire())._replace(**doubt)) == rules.BLIND
+        assert guard.start(delivery(new_fire(), copy=2, retries=1)) == rules.UNRECORDED
+        for doubt in ({"copy": 2}, {"is_redelivered": True}):
+            assert guard.start(delivery(new_fire(), **doubt)) == rules.BLIND
+        assert guard.start(delivery(new_fire())._replace(doubt="behind")) == rules.BLIND
     assert not list(tmp_path.iterdir())
 
 

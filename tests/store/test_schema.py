@@ -65,6 +65,19 @@ def test_a_migration_that_was_cut_short_is_finished(store_url):
         assert differences(database) == []
 
 
+def test_a_store_of_the_first_revision_keeps_its_rows(app, store_url, monkeypatch):
+    app.conf.taskq_url = store_url
+    with opened(store_url) as database:
+        with monkeypatch.context() as first_release:
+            first_release.setattr(schema, "HEAD", "0001")
+            schema.migrate(database)
+            entry = schedule_once(app.signature("x"), "kept", run_at=SOON)
+        assert schema.migrate(database).verdict == "behind"
+        assert differences(database) == []
+        assert schema.inspect(database) == (schema.HEAD, "0001")  # Older code may go on using it.
+    assert [each.task_id for each in list_scheduled()] == [entry.task_id]
+
+
 def test_the_printed_sql_builds_the_same_store(store_url):
     with opened(store_url) as database:
         schema.write_sql(database, script := io.StringIO())

@@ -11,12 +11,15 @@ from datetime import datetime
 
 from celery_taskq_beat import StoreUnavailable, headers, list_fires, list_scheduled
 from celery_taskq_beat.model import UNFINISHED
+from celery_taskq_beat.rules.lookout import CALM_SECONDS
 from tests.support.project import BEAT_READY, WORKER_READY
 from tests.support.waiting import wait_until
 
+LONGEST_HOLD = CALM_SECONDS + 4
+
 
 def silent_for(workers):
-    """Seconds since any of them logged. A copy that is held back comes round every two."""
+    """Seconds since any of them logged. A repeat is held in silence for `LONGEST_HOLD`."""
     return time.time() - max((each.log_file.stat().st_mtime for each in workers), default=0)
 
 
@@ -37,11 +40,15 @@ class Deployment:
             started.append((project.worker(wait=False, **worker_options), WORKER_READY))
         return [process.wait_for_log(ready, timeout=120) for process, ready in started]
 
-    def runs_when_quiet(self, timeout=120, silence=0.2):
+    def runs_when_quiet(self, timeout=120):
         """Waits until no one-off is pending, every fire has ended and no copy is on its way."""
         workers = [each for each in self.project.processes if each.name.startswith("worker")]
+
+        def silence():
+            return LONGEST_HOLD if any(fire.copy > 1 for fire in list_fires()) else 0.2
+
         wait_until(
-            lambda: self._is_quiet() and silent_for(workers) > silence,
+            lambda: self._is_quiet() and silent_for(workers) > silence(),
             "all fires to end",
             timeout=timeout,
             interval=0.25,

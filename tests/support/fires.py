@@ -1,7 +1,7 @@
 """Fires written and sent by hand, to put exact messages before a worker or a guard."""
 
 import time
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from uuid import uuid4
 
 from celery_taskq_beat.headers import headers_of
@@ -14,28 +14,14 @@ from tests.support.waiting import wait_until
 SLOT = datetime(2027, 3, 1, 12, tzinfo=UTC)
 
 
-class SteppedClock:
-    def __init__(self):
-        self._now = SLOT
-
-    def now(self):
-        return self._now
-
-    def monotonic(self):
-        return (self._now - SLOT).total_seconds()
-
-    def advance(self, **duration):
-        self._now += timedelta(**duration)
-
-
 def new_fire(actor="note", **fields):
     usual = {"id": str(uuid4()), "task_id": str(uuid4()), "source": "once", "payload": b""}
     return NewFire(**{"actor": actor, "slot": SLOT, "due_at": SLOT} | usual | fields)
 
 
-def delivery(fire, copy=1, retries=0):
+def delivery(fire, copy=1, retries=0, **more):
     """A new attempt, as a worker would read it from that message."""
-    return attempt_of(headers_of(fire, copy), fire.task_id, retries)
+    return attempt_of(headers_of(fire, copy), fire.task_id, retries, **more)
 
 
 class Outbox:

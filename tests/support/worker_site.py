@@ -15,10 +15,11 @@ from tests.support.waiting import wait_until
 
 # Shorter waits than the product's, which a test would only sit out.
 HURRY = """
+from celery_taskq_beat.rules import lookout
 from celery_taskq_beat.worker import delivery
 
 delivery.WAIT_SECONDS = 0.3
-delivery.SETTLING_SECONDS = 3
+lookout.CALM_SECONDS = 1
 """
 TASKS = Path(__file__).with_name("worker_tasks.py").read_text()
 
@@ -60,7 +61,7 @@ class Site(Outbox):
     def wait_for_drops(self, task_id, count=1):
         def drops():
             logs = (process.log for process in self.project.processes)
-            return sum(log.count(f"[{task_id}] is not run now") for log in logs)
+            return sum(log.count(f"[{task_id}] is dropped") for log in logs)
 
         wait_until(lambda: drops() >= count, f"{count} dropped copies")
 
