@@ -53,7 +53,7 @@ class _LazyGroup(click.Group):
         return command
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
-        from celery_taskq_beat.cli.support import require_command
+        from celery_taskq_beat.cli.refusals import require_command
 
         require_command(ctx, self, args[0])
         return super().resolve_command(ctx, args)
@@ -67,7 +67,7 @@ class _LazyGroup(click.Group):
                 )
 
     def invoke(self, ctx: click.Context) -> Any:
-        from celery_taskq_beat.cli.support import plain_errors
+        from celery_taskq_beat.cli.refusals import plain_errors
 
         with plain_errors():
             return super().invoke(ctx)

@@ -7,11 +7,12 @@ import click
 
 from celery_taskq_beat.api.explain import why_stopped
 from celery_taskq_beat.api.handle import ScheduleHandle
+from celery_taskq_beat.api.overview import store_time
 from celery_taskq_beat.api.schedules import create_schedule
 from celery_taskq_beat.api.wording import schedule_label
 from celery_taskq_beat.cli import options, views
 from celery_taskq_beat.cli.instants import InstantReader
-from celery_taskq_beat.cli.lookup import find_schedule, name_option, store_time
+from celery_taskq_beat.cli.lookup import find_schedule, name_option
 from celery_taskq_beat.cli.output import print_fields, print_json, say
 from celery_taskq_beat.cli.support import current_app, json_option
 from celery_taskq_beat.errors import InvalidInput
@@ -89,7 +90,7 @@ def update(
 
     changes = dict.fromkeys({*cleared} - {*options.SEND_OPTIONS})
     changes |= options.read_options(given, instants, kept_options)
-    if cleared and "options" not in changes and {*cleared} & {*options.SEND_OPTIONS}:
+    if "options" not in changes and {*cleared} & {*options.SEND_OPTIONS}:
         changes["options"] = kept_options()
     if when is None and not changes:
         raise InvalidInput("There is nothing to change. Give a new WHEN, or an option.")

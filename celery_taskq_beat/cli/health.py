@@ -9,7 +9,8 @@ import click
 from celery_taskq_beat import values
 from celery_taskq_beat.api.wording import counted, relative, span
 from celery_taskq_beat.cli.output import print_bullets, print_fields, print_json, say
-from celery_taskq_beat.cli.support import current_app, in_shell_words, json_option
+from celery_taskq_beat.cli.refusals import in_shell_words
+from celery_taskq_beat.cli.support import current_app, json_option
 from celery_taskq_beat.liveness import seconds_since_tick
 
 if TYPE_CHECKING:

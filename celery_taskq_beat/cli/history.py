@@ -9,10 +9,11 @@ import click
 
 from celery_taskq_beat import values
 from celery_taskq_beat.api.fires import list_fires
+from celery_taskq_beat.api.overview import store_time
 from celery_taskq_beat.api.schedules import get_schedule, get_schedule_by_id
 from celery_taskq_beat.cli import views
 from celery_taskq_beat.cli.instants import InstantReader
-from celery_taskq_beat.cli.lookup import name_option, store_time, unless_mistyped
+from celery_taskq_beat.cli.lookup import name_option, unless_mistyped
 from celery_taskq_beat.cli.options import zone_for, zone_option
 from celery_taskq_beat.cli.output import print_json, say
 from celery_taskq_beat.cli.support import current_app, json_option

@@ -7,10 +7,11 @@ import click
 
 from celery_taskq_beat.api.explain import why_stopped
 from celery_taskq_beat.api.handle import ScheduleHandle
+from celery_taskq_beat.api.overview import store_time
 from celery_taskq_beat.api.schedules import list_schedules
 from celery_taskq_beat.api.wording import counted, local_time, relative, schedule_label
 from celery_taskq_beat.cli import views
-from celery_taskq_beat.cli.lookup import store_time, unless_mistyped
+from celery_taskq_beat.cli.lookup import unless_mistyped
 from celery_taskq_beat.cli.output import Row, print_json, print_table
 from celery_taskq_beat.cli.support import current_app, json_option
 from celery_taskq_beat.rules.plan import ON_TIME

@@ -1,7 +1,6 @@
 """Finds what a command addresses, and suggests what was meant."""
 
 from collections.abc import Iterator
-from datetime import datetime
 from itertools import chain, islice
 from typing import TypeVar
 
@@ -20,11 +19,6 @@ Item = TypeVar("Item")
 _SUGGESTIONS_FROM = 2000
 
 name_option = click.option("--name", help="The schedule's name: in beat_schedule, its key.")
-
-
-def store_time(app: Celery) -> datetime:
-    with Runtime.of(app).reading() as link:
-        return link.now()
 
 
 def find_schedule(

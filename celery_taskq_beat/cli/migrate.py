@@ -6,7 +6,8 @@ import click
 
 from celery_taskq_beat import values
 from celery_taskq_beat.cli.output import print_json, say
-from celery_taskq_beat.cli.support import SuggestingGroup, current_app, json_option
+from celery_taskq_beat.cli.refusals import SuggestingGroup
+from celery_taskq_beat.cli.support import current_app, json_option
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import schema
 from celery_taskq_beat.store.schema import HEAD

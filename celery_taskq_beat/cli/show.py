@@ -9,9 +9,10 @@ import click
 
 from celery_taskq_beat.api.explain import skip_in_words, why_not
 from celery_taskq_beat.api.handle import Backfill, ScheduleHandle
+from celery_taskq_beat.api.overview import store_time
 from celery_taskq_beat.api.wording import counted, local_time, relative, span
 from celery_taskq_beat.cli import views
-from celery_taskq_beat.cli.lookup import find_schedule, name_option, store_time
+from celery_taskq_beat.cli.lookup import find_schedule, name_option
 from celery_taskq_beat.cli.options import SEND_OPTIONS
 from celery_taskq_beat.cli.output import print_bullets, print_fields, print_json, say
 from celery_taskq_beat.cli.support import current_app, json_option
@@ -63,11 +64,12 @@ def _details(handle: ScheduleHandle, now: datetime) -> dict[str, Any]:
     def at(moment: datetime | None) -> str | None:
         return f"{local_time(moment, handle.timezone)}, {relative(moment, now)}" if moment else None
 
+    strikes = handle.consecutive_failures
     window = "" if handle.catch_up != "all" else f", up to {span(handle.catch_up_window)} back"
     return {
         "Last fired": at(handle.last_fired_at) or "never",
         "Runs": f"{handle.run_count:,}" + (f" of {handle.max_runs:,}" if handle.max_runs else ""),
-        "Failures": f"{handle.consecutive_failures} in a row" if handle.last_fire_error else None,
+        "Failures": f"{strikes} in a row" if strikes else None,
         "Last error": handle.last_fire_error,
         "Starts": at(handle.start_at),
         "Ends": at(handle.end_at),

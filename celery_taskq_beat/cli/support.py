@@ -1,31 +1,16 @@
-"""What every command needs: the app, errors in one line, questions and progress."""
+"""What every command needs: the app, common options, questions and progress."""
 
-import re
 import sys
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
 
 import click
 from celery import Celery
 
-from celery_taskq_beat.errors import InvalidInput, TaskqError, nearest, quoted
+from celery_taskq_beat.errors import InvalidInput, TaskqError
 from celery_taskq_beat.values import printable
 
-Item = TypeVar("Item")
-
 _PROGRESS_EVERY = 1.0
-# The mends that the API words for Python, as a shell has them.
-_SHELL_SPELLINGS = {
-    r"give app\.signature\(.*\)\.$": "add --remote.",
-    r"or replace=True\.$": "or --replace.",
-    r"Give static_payload=None with the payload_factory\.$": "Add --clear payload.",
-    r"or force the run\.$": "or add --force.",
-    r"Give seconds, a timedelta, or text such as": "Give seconds, or text such as",
-    r"seconds, a timedelta, Celery's crontab or schedule, or an RRULE": "or an RRULE",
-}
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
@@ -52,43 +37,6 @@ def use_schedule_file(name: str) -> None:
             f"-s names a default store, but taskq_url is set, to {runtime.database}. Leave -s out."
         )
     runtime.install()
-
-
-def in_shell_words(message: str) -> str:
-    if message.startswith("There is no store"):
-        from celery_taskq_beat.runtime import Runtime
-
-        if not Runtime.of(current_app()).is_shared:
-            return f"{message} If beat runs with -s FILE, use `celery taskq -s FILE ...`."
-    for python, shell in _SHELL_SPELLINGS.items():
-        message = re.sub(python, shell, message)
-    return message
-
-
-@contextmanager
-def plain_errors() -> Iterator[None]:
-    """Turns a `TaskqError` into one line and exit status 1. The `taskq` group does it for all."""
-    try:
-        yield
-    except TaskqError as error:
-        raise click.ClickException(printable(in_shell_words(str(error)))) from None
-    except click.UsageError as error:
-        message = error.format_message()
-        if isinstance(error, click.exceptions.NoArgsIsHelpError) or printable(message) == message:
-            raise
-        raise click.UsageError(printable(message), error.ctx) from None
-
-
-def require_command(ctx: click.Context, group: click.Group, word: str) -> None:
-    known = group.list_commands(ctx)
-    if word not in known and not word.startswith("-") and not ctx.resilient_parsing:
-        ctx.fail(f"No such command {quoted(word)}.{nearest(word, known)}")
-
-
-class SuggestingGroup(click.Group):
-    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
-        require_command(ctx, self, args[0])
-        return super().resolve_command(ctx, args)
 
 
 def confirm(question: str, *, yes: bool) -> None:
@@ -125,11 +73,6 @@ class Progress:
         self._done = done
         if time.monotonic() - self._shown_at >= _PROGRESS_EVERY:
             self._show()
-
-    def over(self, items: Iterable[Item]) -> Iterator[Item]:
-        for item in items:
-            yield item
-            self(self._done + 1)
 
     def _show(self) -> None:
         line = f"{self._label}: {self._done:,}{self._of}"

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Iterable
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from celery_taskq_beat.api.wording import local_time, relative, schedule_label, span
 from celery_taskq_beat.cli.output import Row, print_table, warn
 from celery_taskq_beat.model import Fire, Kind
 from celery_taskq_beat.rules.when import seconds_first_hint
 from celery_taskq_beat.rules.words import describe
+
+if TYPE_CHECKING:
+    from celery_taskq_beat.api.handle import ScheduleHandle
 
 _RECORDED = (
     *("id", "actor", "name", "state", "enabled", "kind", "expression", "timezone", "dst_strategy"),
@@ -26,24 +29,19 @@ _SOURCES = {
 }
 
 
-def schedule_record(handle: Any) -> dict[str, Any]:
+def schedule_record(handle: "ScheduleHandle") -> dict[str, Any]:
     """A handle's fields for JSON, without its arguments."""
     record = {name: getattr(handle, name) for name in _RECORDED}
     return record | {"words": describe(handle.kind, handle.expression)}
 
 
-def expression_of(kind: Kind, expression: str) -> str:
-    return f"{expression}s" if kind in ("interval", "relative") else expression
-
-
-def words_of(kind: Kind, expression: str, zone: str) -> str:
-    if kind == "local":
-        return "worked out by the beat that declares it"
-    return describe(kind, expression) + ("" if kind == "interval" else f" ({zone})")
-
-
 def timing_lines(kind: Kind, expression: str, zone: str) -> list[str]:
-    return [expression_of(kind, expression), words_of(kind, expression, zone)]
+    """The expression, and the same in words."""
+    if kind == "local":
+        return [expression, "worked out by the beat that declares it"]
+    unit = "s" if kind in ("interval", "relative") else ""
+    where = "" if kind == "interval" else f" ({zone})"
+    return [expression + unit, describe(kind, expression) + where]
 
 
 def slot_lines(slots: Iterable[datetime], zone: str, now: datetime) -> list[str]:

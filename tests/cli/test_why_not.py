@@ -102,6 +102,15 @@ def test_a_row_whose_timing_cannot_be_read_is_still_shown(taskq, beat_on_each, m
     assert "not a valid schedule" in taskq.text("list")
 
 
+@on_sqlite
+def test_an_error_that_took_no_strike_is_not_counted_as_failures(taskq, beat_on_each, migrated_url):
+    create_schedule(CHARGE, 60, payload_factory="no.such")
+    beat_on_each.advance(60)
+    assert "Failures 1 in a row Last error" in taskq.text(f"show {CHARGE}")
+    execute(migrated_url, "UPDATE taskq_schedules SET consecutive_failures = 0")  # as if set aside
+    assert "Runs 0 Last error" in taskq.text(f"show {CHARGE}")
+
+
 def test_disabled_in_code_and_retired(app, beat):
     app.conf.beat_schedule = {"a": {"task": CHARGE, "schedule": 60, "enabled": False}}
     beat.tick()
