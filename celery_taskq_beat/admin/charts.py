@@ -29,7 +29,7 @@ class Chart(NamedTuple):
     summary: str
 
 
-def load(forecast: Forecast, zone: str) -> Chart | None:
+def of_forecast(forecast: Forecast, zone: str) -> Chart | None:
     hours = forecast.hours
     busiest = max(hours, key=lambda hour: hour.slots + hour.one_offs)
     if not (most := busiest.slots + busiest.one_offs):

@@ -17,7 +17,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from celery_taskq_beat.admin.site import Site
-from celery_taskq_beat.admin.visit import MAX_FORM_BYTES, Visit
+from celery_taskq_beat.admin.visit import Visit
 from celery_taskq_beat.errors import ConfigurationError
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 Authorize = Callable[[Any], Any]
 _METHODS = ["GET", "POST"]
+_MAX_FORM_BYTES = 64 * 1024
 
 
 def asgi_app(
@@ -47,7 +48,7 @@ def serving(site: Site, authorize: Authorize | None = None) -> Starlette:
             return verdict
         body = b""
         async for chunk in request.stream():
-            if len(body := body + chunk) > MAX_FORM_BYTES:
+            if len(body := body + chunk) > _MAX_FORM_BYTES:
                 return PlainTextResponse("The form is too large.", 413)
         path = f"/{request.path_params['rest']}"
         visit = Visit(

@@ -62,7 +62,7 @@ def overview(context: Context) -> Page:
             "zone": zone,
             "trouble": reads.trouble(app),
             "forecast": coming,
-            "chart": charts.load(coming, zone),
+            "chart": charts.of_forecast(coming, zone),
         },
     )
 

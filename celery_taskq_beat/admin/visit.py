@@ -9,8 +9,6 @@ from starlette.datastructures import Headers, QueryParams
 from starlette.requests import cookie_parser
 from starlette.responses import Response
 
-MAX_FORM_BYTES = 64 * 1024
-
 
 @dataclass(frozen=True)
 class Visit:

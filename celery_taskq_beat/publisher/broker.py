@@ -17,7 +17,7 @@ TIMEOUT = BROKER_TIMEOUT.total_seconds()
 # What a message that cannot be put on the wire raises.
 MALFORMED = (EncodeError, TypeError, ValueError, RecursionError)
 # A message that fails on one new connection after another may be at fault itself, by its size say.
-_SUSPECT_COPY = 3
+SUSPECT_COPY = 3
 UNROUTABLE = "No queue is bound to the exchange {0.exchange!r} for the key {0.routing_key!r}."
 
 
@@ -58,7 +58,7 @@ class Broker:
                 parcel.refusal = malformed(error)
                 return
             except Exception as error:
-                if copy < _SUSPECT_COPY:
+                if copy < SUSPECT_COPY:
                     raise
                 self._held_up = HeldUp(*outage_of("The transport, for one message,", error).args)
                 return

@@ -10,13 +10,12 @@ from amqp.method_framing import frame_writer
 from amqp.serialization import dumps
 from kombu import Connection
 
-from celery_taskq_beat.publisher.broker import TIMEOUT, UNROUTABLE, Broker
+from celery_taskq_beat.publisher.broker import SUSPECT_COPY, TIMEOUT, UNROUTABLE, Broker
 from celery_taskq_beat.publisher.failures import HungUp, malformed, reason_of
 from celery_taskq_beat.publisher.recorder import Parcel
 from celery_taskq_beat.values import printable
 
 _SURELY_SMALL = 4096  # bytes
-_SUSPECT_COPY = 3
 _METHOD_FRAME = 1
 
 
@@ -76,7 +75,7 @@ class RabbitBroker(Broker):
             if not frames:
                 continue
             shape = _shape(parcel)
-            if copy < _SUSPECT_COPY and shape in self._proven and len(frames) <= self._largest:
+            if copy < SUSPECT_COPY and shape in self._proven and len(frames) <= self._largest:
                 self._buffer.append((parcel, frames))
             else:
                 self.finish()
