@@ -49,7 +49,9 @@ def test_a_retired_schedule_is_not_counted(app, beat, measured):
     app.conf.beat_schedule = {}
     beat.restart()
     beat.tick()
-    assert not any(measured(DISABLED).values())
+    found = measured()
+    assert found["taskq.beat.live"] == {(): 1}  # so the store was read
+    assert DISABLED not in found
 
 
 def test_a_stalled_beat_shows(beat_on_each_store, task, measured):

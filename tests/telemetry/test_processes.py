@@ -13,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from celery_taskq_beat import ConfigurationError
 from celery_taskq_beat.runtime import Runtime
+from celery_taskq_beat.telemetry import providers
 from celery_taskq_beat.telemetry.reporter import Reporter
 from tests.support.waiting import wait_until
 
@@ -90,7 +91,8 @@ def test_beat_leaves_opentelemetry_unloaded_without_a_provider(project):
 def test_the_apis_own_providers_count_as_none(app):
     from opentelemetry import metrics, trace
 
-    trace.get_tracer_provider(), metrics.get_meter_provider()
+    assert trace.get_tracer_provider() and metrics.get_meter_provider()
+    assert (providers.tracer_provider(), providers.meter_provider()) == (None, None)
     assert Reporter(Runtime(app), "beat").around_send is None
 
 
