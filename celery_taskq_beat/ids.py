@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 from itertools import chain, count, repeat
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_LAST_NUMBER = 0x3FFF
 _sequence = count()
 
 
@@ -18,9 +19,12 @@ def id_floor(moment: datetime) -> str:
 def fire_ids(now: datetime) -> Iterator[str]:
     """The time, then a count that keeps one instant's ids in order, then 48 random bits."""
     prefix = id_floor(now)
-    for size in chain(
-        [1], repeat(512)
-    ):  # Asking the system gives up the GIL, so it is asked seldom.
+    # Asking the system gives up the GIL, so it is asked seldom.
+    for size in chain([1], repeat(512)):
         noise = os.urandom(6 * size).hex()
         for start in range(0, len(noise), 12):
-            yield f"{prefix}{0x8000 | next(_sequence) & 0x3FFF:x}-{noise[start : start + 12]}"
+            number = next(_sequence) & _LAST_NUMBER
+            yield f"{prefix}{0x8000 | number:x}-{noise[start : start + 12]}"
+            if number == _LAST_NUMBER:  # The count starts over, and carries into the time.
+                now += timedelta.resolution
+                prefix = id_floor(now)
