@@ -8,7 +8,7 @@ from celery_taskq_beat.api.wording import local_time, relative, schedule_label, 
 from celery_taskq_beat.cli.output import Row, print_table, warn
 from celery_taskq_beat.model import Fire, Kind
 from celery_taskq_beat.rules.when import seconds_first_hint
-from celery_taskq_beat.rules.words import describe
+from celery_taskq_beat.rules.words import describe, has_own_zone
 
 if TYPE_CHECKING:
     from celery_taskq_beat.api.handle import ScheduleHandle
@@ -40,7 +40,7 @@ def timing_lines(kind: Kind, expression: str, zone: str) -> list[str]:
     if kind == "local":
         return [expression, "worked out by the beat that declares it"]
     unit = "s" if kind in ("interval", "relative") else ""
-    where = "" if kind == "interval" else f" ({zone})"
+    where = "" if kind == "interval" or has_own_zone(kind, expression) else f" ({zone})"
     return [expression + unit, describe(kind, expression) + where]
 
 

@@ -1,6 +1,7 @@
 """A schedule's expression in short English words."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import lru_cache
 from itertools import pairwise
 
@@ -38,6 +39,13 @@ def describe(kind: Kind, expression: str) -> str:
     except InvalidInput:
         return "not a valid schedule"
     return values.printable(expression)
+
+
+def has_own_zone(kind: Kind, expression: str) -> bool:
+    """Whether it is an RRULE whose zone overrides the schedule's."""
+    with suppress(InvalidInput):
+        return kind == "rrule" and rrule_text.parse_rule(expression).zone is not None
+    return False
 
 
 def _interval(step: int, relative: bool) -> str:

@@ -237,3 +237,8 @@ def test_a_listing_longer_than_a_page_is_whole(taskq, beat):
 def test_next_needs_no_store(taskq, tmp_path, line, slots):
     assert taskq.json(f"next {line} --count 2") == [f"{slot}:00+00:00" for slot in slots]
     assert not list(tmp_path.iterdir())
+
+
+def test_a_rule_with_its_own_zone_is_described_in_that_zone_alone(taskq):
+    shown = taskq("next 'DTSTART;TZID=America/New_York:20270301T090000 RRULE:FREQ=DAILY'")
+    assert "in America/New_York\n" in shown.output
