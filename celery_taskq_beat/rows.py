@@ -123,7 +123,7 @@ class Progress(NamedTuple):
     last_fired_at: datetime | None
     consecutive_failures: int
     last_fire_error: str | None
-    disabled_by: DisabledBy | None
+    disabled_by: DisabledBy | None = None
 
 
 class OnceRow(NamedTuple):

@@ -1,10 +1,8 @@
 """Fixtures for every test. `tests/support/` says how to use what they return.
 
 A test that takes `store_url`, `migrated_url` or `database` runs on each database, and one that
-takes `broker_url` or `broker` on each broker. To choose fewer:
-
-    @pytest.mark.parametrize("store_kind", ["postgresql"])
-    @pytest.mark.parametrize("broker_kind", ["redis"])
+takes `broker_url` or `broker` on each broker. To choose fewer, use `tests.support.marks`, or
+parametrize `store_kind` or `broker_kind`.
 """
 
 import shutil

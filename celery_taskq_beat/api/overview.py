@@ -1,4 +1,4 @@
-"""What the admin pages read. No call's cost follows what is stored, unless it says so."""
+"""What pages and commands read. No call's cost follows what is stored, unless it says so."""
 
 from collections import defaultdict
 from datetime import datetime

@@ -102,7 +102,7 @@ def store_rows(
         schedules.insert(link, [row for row in part if row.identity not in taken])
         stored |= schedules.by_identity(link, [r.identity for r in part if r.identity not in taken])
         # Someone may have been quicker, and then the stored row is not the given one.
-        edited = [row for row in part if stored.get(row.identity, ())[:-3] != row[:-3]]
+        edited = [row for row in part if not _is_stored_as(stored.get(row.identity), row)]
         locked = schedules.by_identity(link, [row.identity for row in edited], lock=True)
         changed = []
         for row in edited:
@@ -116,6 +116,10 @@ def store_rows(
             stored[row.identity] = new
         schedules.save(link, changed)
     return [stored[row.identity] for row in rows]
+
+
+def _is_stored_as(stored: ScheduleRow | None, given: ScheduleRow) -> bool:
+    return stored is not None and schedules.written(stored) == schedules.written(given)
 
 
 def _require_replaceable(row: ScheduleRow, replace: bool) -> None:

@@ -12,7 +12,7 @@ from celery_taskq_beat.errors import NotFound, quoted
 from celery_taskq_beat.rows import ScheduleRow
 from celery_taskq_beat.rules import edits
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.store import schedules, tagged
+from celery_taskq_beat.store import schedules
 from celery_taskq_beat.store.bulk import chunks
 from celery_taskq_beat.store.link import Link
 
@@ -26,7 +26,7 @@ class Tagged:
         self._runtime = Runtime.of(app)
         self._tag = values.tag("tag", tag)
         with self._runtime.reading() as link:
-            self.identities = tagged.identities(link, self._tag, actor and name_of(actor))
+            self.identities = schedules.with_tag(link, self._tag, actor and name_of(actor))
         if not self.identities:
             of = f" of {quoted(actor)}" if actor else ""
             raise NotFound(f"No schedule{of} has the tag {quoted(tag)}. Letter case counts.")

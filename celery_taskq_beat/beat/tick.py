@@ -64,7 +64,7 @@ class Beat:
             logger.error("%s", problem)
         for warning in declarations.warnings:
             logger.warning("%s", warning)
-        self._reporter.beat_started(database)
+        self._reporter.beat_started()
 
     def tick(self) -> float:
         """Gives the seconds to sleep. Once beat has started, no error ends it."""

@@ -11,7 +11,6 @@ from celery_taskq_beat.rules.series import MICRO, micros_of
 from celery_taskq_beat.rules.slots import count_slots, last_slot, next_slot, slots_after
 from celery_taskq_beat.values import MAX_COUNT
 
-_INSTANT = timedelta(microseconds=1)
 # After a long outage every row counts its dropped slots, so each may spend only a little.
 _COUNTING_STEPS = 100
 
@@ -30,7 +29,7 @@ def jitter_delay(
     if following is not None:
         span = min(span, micros_of(following) - micros)
     digest = blake2b(f"{micros} {identity}".encode(), digest_size=8).digest()
-    return _INSTANT * (int.from_bytes(digest) * max(span, 0) >> 64)
+    return timedelta.resolution * (int.from_bytes(digest) * max(span, 0) >> 64)
 
 
 def due_time(timing: Timing, identity: str, slot: datetime, jitter: float) -> datetime:
@@ -72,7 +71,7 @@ def owed(
     # Jitter stops short of the next slot, so slots come due in their own order.
     latest = slot_until(now)
     if lateness(latest) < 0:
-        latest = slot_until(latest - _INSTANT)
+        latest = slot_until(latest - timedelta.resolution)
     if (latest_lateness := lateness(latest)) > last_chance:
         return Owed((), next_slot(timing, latest), *_dropped(timing, first, latest))
     if catch_up == "latest" or latest_lateness > tolerance:
@@ -87,7 +86,7 @@ def owed(
     later = takewhile(latest.__ge__, slots_after(timing, oldest)) if oldest < latest else ()
     slots = (oldest, *islice(later, limit - 1)) if limit else ()
     following = next_slot(timing, slots[-1]) if slots else oldest
-    return Owed(slots, following, *_dropped(timing, first, oldest - _INSTANT))
+    return Owed(slots, following, *_dropped(timing, first, oldest - timedelta.resolution))
 
 
 def _dropped(timing: Timing, first: datetime, until: datetime) -> tuple[int, bool]:

@@ -111,18 +111,7 @@ class Outcome:
         strikes, error = (0, None) if fired else (row.consecutive_failures, row.last_fire_error)
         self.progress.append(
             Progress(
-                row.id,
-                1,
-                slot,
-                due_at,
-                held,
-                attempts,
-                None,
-                fired,
-                last_fired_at,
-                strikes,
-                error,
-                None,
+                row.id, 1, slot, due_at, held, attempts, None, fired, last_fired_at, strikes, error
             )
         )
 
@@ -141,19 +130,9 @@ class Outcome:
             about_schedule("cron fire failed", row, slot, retry_at=retry_at, **details)
         )
         progress = Progress(
-            row.id,
-            1,
-            slot,
-            retry_at,
-            row.held,
-            attempts + 1,
-            None,
-            0,
-            row.last_fired_at,
-            strikes,
+            row.id, 1, slot, retry_at, row.held, attempts + 1, None, 0, row.last_fired_at, strikes,
             error,
-            None,
-        )
+        )  # fmt: skip
         if not retry_at:
             source: Source = "backfill" if row.backfill_of else "schedule"
             fire_id = next(self._fire_ids)

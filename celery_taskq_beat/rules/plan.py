@@ -2,6 +2,7 @@
 
 import math
 from datetime import datetime, timedelta
+from operator import attrgetter
 from typing import get_args
 
 from celery_taskq_beat import values
@@ -13,7 +14,11 @@ from celery_taskq_beat.rules.slots import next_slot
 from celery_taskq_beat.rules.when import seed_of
 
 ON_TIME = timedelta(minutes=1)
-_RULE = slice(ScheduleRow._fields.index("kind"), ScheduleRow._fields.index("identity_key"))
+# All that decides what a row with no jitter owes, but for its identity.
+_rule_and_standing = attrgetter(
+    *("kind", "expression", "timezone", "dst_strategy", "anchor", "start_at", "end_at", "exclude"),
+    *("catch_up", "catch_up_window", "overlap", "next_slot", "held"),
+)
 
 
 def timing_of(row: ScheduleRow) -> Timing:
@@ -54,7 +59,7 @@ class Planner:
         if row.jitter or row.attempts or row.deferred_at or row.backfill_of:
             return self._work_out(row, limit)
         seed = seed_of(row.actor, row.name, row.expression)
-        key = (row[_RULE], row.anchor, row.next_slot, row.held, seed, limit)
+        key = (_rule_and_standing(row), seed, limit)
         known = self._known.get(key)
         if known is None:
             known = self._known[key] = self._work_out(row, limit)

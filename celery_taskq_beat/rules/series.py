@@ -12,7 +12,6 @@ DAY = 86_400
 MICRO = 1_000_000
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _EPOCH_ORDINAL = EPOCH.toordinal()
-_MICROSECOND = timedelta(microseconds=1)
 
 
 class Series(Protocol):
@@ -27,11 +26,11 @@ class Series(Protocol):
 
 
 def micros_of(moment: datetime) -> int:
-    return (moment - EPOCH) // _MICROSECOND
+    return (moment - EPOCH) // timedelta.resolution
 
 
 def moment_of(micros: int) -> datetime:
-    return EPOCH + _MICROSECOND * micros
+    return EPOCH + timedelta.resolution * micros
 
 
 def day_of(when: date) -> int:

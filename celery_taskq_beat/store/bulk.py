@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from sqlalchemy import Executable, Insert, Table, bindparam, cast, func, select
 
 from celery_taskq_beat.store.arrays import array_for, plain_type
-from celery_taskq_beat.store.dialects import by_key_alone
+from celery_taskq_beat.store.dialects import by_index
 from celery_taskq_beat.store.link import Link
 
 CHUNK = 1000
@@ -145,4 +145,4 @@ def _update(table: Table, chosen: Any, changes: Mapping[str, Any]) -> Executable
     added = {
         name: table.c[name] + changes[name] for name in changes if "counter" in table.c[name].info
     }
-    return by_key_alone(table.update(), table).where(chosen).values({**changes, **added})
+    return by_index(table.update(), table).where(chosen).values({**changes, **added})

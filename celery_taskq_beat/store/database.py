@@ -105,7 +105,7 @@ class Database:
     def transaction(self) -> Iterator[Link]:
         """Commits at the end. A server ends it after a short silence, so work in small steps."""
         with self.raw_connection() as connection:
-            connection.exec_driver_sql(self.dialect.begin_for(self._timeout))
+            connection.exec_driver_sql(self.dialect.begin(self._timeout))
             yield self.borrow(connection)
             connection.commit()
 

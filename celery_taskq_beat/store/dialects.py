@@ -47,7 +47,6 @@ class Dialect:
     """SQLite's ways, which the servers amend."""
 
     name = "sqlite"
-    begin = "BEGIN IMMEDIATE"
     migration_lock: str | None = None
     migration_unlock: str | None = None
     plans_by_transaction = False  # whether `begin` also steers the planner
@@ -58,8 +57,8 @@ class Dialect:
     def connect_args(self, url: URL, timeout: float) -> dict[str, Any]:
         return {"timeout": timeout, "check_same_thread": False}
 
-    def begin_for(self, timeout: float) -> str:
-        return self.begin.replace(f"'{CALLER_SECONDS}s'", f"'{_silence(timeout)}s'")
+    def begin(self, timeout: float = CALLER_SECONDS) -> str:
+        return "BEGIN IMMEDIATE"
 
     def prepare(self, engine: Engine, timeout: float) -> None:
         """Sets up each new connection."""
@@ -99,20 +98,23 @@ class Dialect:
 
 class PostgreSQL(Dialect):
     name = "postgresql"
-    # Settings are local to the transaction, because PgBouncer shares sessions.
-    begin = (
-        "BEGIN ISOLATION LEVEL READ COMMITTED;"
-        f" SET LOCAL idle_in_transaction_session_timeout = '{CALLER_SECONDS}s';"
-        # Statistics always lag behind a queue. Going by them, each page of a burst would sort
-        # all that is due.
-        " SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off"
-    )
     migration_lock = "SELECT 1 FROM pg_advisory_xact_lock(hashtext('taskq_migrations'))"
     plans_by_transaction = has_arrays = True
     table_exists = (
         "SELECT 1 WHERE to_regclass(concat_ws('.', quote_ident(CAST(:schema AS text)),"
         " CAST(:name AS text))) IS NOT NULL"
     )
+
+    def begin(self, timeout: float = CALLER_SECONDS) -> str:
+        # Settings are local to the transaction, because PgBouncer shares sessions.
+        return (
+            "BEGIN ISOLATION LEVEL READ COMMITTED;"
+            f" SET LOCAL idle_in_transaction_session_timeout = '{_silence(timeout)}s';"
+            # Statistics always lag behind a queue. Going by them, each page of a burst would sort
+            # all that is due.
+            " SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off;"
+            " SET LOCAL jit = off"
+        )
 
     def connect_args(self, url: URL, timeout: float) -> dict[str, Any]:
         arguments: dict[str, Any] = {"connect_timeout": math.ceil(min(timeout, 5))}
@@ -137,7 +139,6 @@ class PostgreSQL(Dialect):
 
 class MySQL(Dialect):
     name = "mysql"
-    begin = "START TRANSACTION"
     migration_lock = "SELECT GET_LOCK(LEFT(CONCAT_WS('.', 'taskq', DATABASE()), 64), 20)"
     migration_unlock = "SELECT RELEASE_LOCK(LEFT(CONCAT_WS('.', 'taskq', DATABASE()), 64))"
     has_returning = False
@@ -145,6 +146,9 @@ class MySQL(Dialect):
         "SELECT 1 FROM information_schema.tables"
         " WHERE table_name = :name AND table_schema = COALESCE(:schema, DATABASE())"
     )
+
+    def begin(self, timeout: float = CALLER_SECONDS) -> str:
+        return "START TRANSACTION"
 
     def connect_args(self, url: URL, timeout: float) -> dict[str, Any]:
         seconds = math.ceil(timeout)
@@ -205,8 +209,11 @@ class MySQL(Dialect):
         )
 
 
-def by_key_alone(statement: Statement, table: Table, index: str = "PRIMARY") -> Statement:
-    """On a small table MySQL would rather scan, and under REPEATABLE READ lock all it meets."""
+def by_index(statement: Statement, table: Table, index: str = "PRIMARY") -> Statement:
+    """Keeps MySQL from scanning, as it would where a table is small or its statistics lag.
+
+    Under REPEATABLE READ, a scan also locks all that it meets.
+    """
     hinted: Any = statement
     for name in MYSQL:
         hinted = hinted.with_hint(

@@ -4,14 +4,15 @@ from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import Executable, Select, Table, and_, bindparam, exists, null, or_, select
+from sqlalchemy import Executable, Select, Table, and_, bindparam, null, or_, select
 
 from celery_taskq_beat.model import SEND_LEASE
 from celery_taskq_beat.rows import OnceRow, Progress, ScheduleRow
 from celery_taskq_beat.store import quarantine
 from celery_taskq_beat.store.bulk import update_rows
+from celery_taskq_beat.store.dialects import by_index
 from celery_taskq_beat.store.link import Link
-from celery_taskq_beat.store.load import blocking_its_schedule
+from celery_taskq_beat.store.load import has_blocking_fire
 from celery_taskq_beat.store.queries import (
     delete_among,
     light_payload,
@@ -123,7 +124,7 @@ def _page(
         query = query.where((table.c.id + share[0]) % share[1] < 1)
     order = (table.c.due_at, table.c.id)
     due = query.where(table.c.due_at <= bindparam("now"), link.dialect.after(*order))
-    return due.order_by(*order).limit(bindparam("most"))
+    return by_index(due, table, f"{table.name}_due").order_by(*order).limit(bindparam("most"))
 
 
 def _slots(link: Link, table: Table, with_factory: bool, pending_timeout: timedelta) -> Select[Any]:
@@ -138,9 +139,7 @@ def _slots(link: Link, table: Table, with_factory: bool, pending_timeout: timede
     extra = (backfills.c.schedule_id, backfills.c.last_slot) if is_backfill else (null(), null())
     factory = schedules.c.payload_factory
     # A held row stays due, and out of sight until its turn comes: waiting writes nothing.
-    is_busy = exists().where(
-        fires.c.schedule_id == schedules.c.id, blocking_its_schedule(link, pending_timeout)
-    )
+    is_busy = has_blocking_fire(link, pending_timeout)
     query = select(*map(column, COLUMNS), *extra).where(
         factory.is_not(None) if with_factory else factory.is_(None),
         or_(~table.c.held, schedules.c.overlap == "allow", ~is_busy),

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple, get_args
 
-from sqlalchemy import ColumnElement, and_, exists, func, literal_column, or_, select
+from sqlalchemy import ColumnElement, and_, func, literal_column, or_, select
 
 from celery_taskq_beat.model import FireState
 from celery_taskq_beat.rows import Identity
 from celery_taskq_beat.store.link import Link
-from celery_taskq_beat.store.load import blocking_its_schedule
+from celery_taskq_beat.store.load import has_blocking_fire
 from celery_taskq_beat.store.tables import backfills, fires, once, schedules
 
 MOST = 1000
@@ -101,7 +101,7 @@ def _is_held(link: Link, cutoff: datetime, pending_timeout: timedelta) -> Column
     return and_(
         schedules.c.held,
         or_(
-            exists().where(its_own, blocking_its_schedule(link, pending_timeout)),
+            has_blocking_fire(link, pending_timeout),
             func.coalesce(latest.scalar_subquery(), cutoff) > cutoff,
         ),
     )

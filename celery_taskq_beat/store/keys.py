@@ -10,7 +10,7 @@ from celery_taskq_beat.store.link import Link
 from celery_taskq_beat.store.queries import rows_among
 from celery_taskq_beat.store.tables import fires, keys
 
-_given_up = exists().where(fires.c.id == keys.c.fire_id, fires.c.state.in_(UNSUCCESSFUL))
+given_up = exists().where(fires.c.id == keys.c.fire_id, fires.c.state.in_(UNSUCCESSFUL))
 
 
 def holders(link: Link, wanted: Sequence[str]) -> dict[str, Holder]:
@@ -37,9 +37,9 @@ def release(link: Link, held: Sequence[tuple[str, str]]) -> None:
         link.execute(keys.delete().where(gone))
 
 
-def _holders(link: Link, given_up: bool | None) -> Executable:
+def _holders(link: Link, is_given_up: bool | None) -> Executable:
     query = select(keys).where(link.dialect.among(keys.c.idempotency_key, "keys"))
-    return query if given_up is None else query.where(_given_up if given_up else ~_given_up)
+    return query if is_given_up is None else query.where(given_up if is_given_up else ~given_up)
 
 
 def _insert(link: Link) -> Insert:

@@ -7,9 +7,10 @@ from datetime import timedelta
 from sqlalchemy import ColumnElement, Executable, and_, func, or_, select
 
 from celery_taskq_beat.model import UNFINISHED, UNSUCCESSFUL, Holder, Source
+from celery_taskq_beat.store.dialects import Statement, by_index
 from celery_taskq_beat.store.link import Link
 from celery_taskq_beat.store.queries import change_among, rows_among
-from celery_taskq_beat.store.tables import fires
+from celery_taskq_beat.store.tables import fires, schedules
 
 # Spelled so that no planner prefers the index on state, whose statistics always lag.
 unindexed_state = func.coalesce(fires.c.state, "")
@@ -24,6 +25,16 @@ def blocking_its_schedule(link: Link, pending_timeout: timedelta) -> ColumnEleme
     """The same, for queries that go by schedule."""
     is_unfinished = and_(fires.c.finished_at.is_(None), unindexed_state.in_(UNFINISHED))
     return and_(is_unfinished, _is_expected(link, pending_timeout))
+
+
+def has_blocking_fire(link: Link, pending_timeout: timedelta) -> ColumnElement[bool]:
+    """A condition on schedules."""
+    its_own = select(fires.c.schedule_id).where(fires.c.schedule_id == schedules.c.id)
+    return by_schedule(its_own.where(blocking_its_schedule(link, pending_timeout))).exists()
+
+
+def by_schedule(statement: Statement) -> Statement:
+    return by_index(statement, fires, "taskq_fires_overlap")
 
 
 def _is_expected(link: Link, pending_timeout: timedelta) -> ColumnElement[bool]:
@@ -57,7 +68,7 @@ def of_schedules(
 
 
 def _of_schedules(link: Link, pending_timeout: timedelta) -> Executable:
-    return select(fires.c.schedule_id, fires.c.source).where(
+    return by_schedule(select(fires.c.schedule_id, fires.c.source)).where(
         link.dialect.among(fires.c.schedule_id, "keys"),
         blocking_its_schedule(link, pending_timeout),
     )
@@ -68,7 +79,7 @@ def revoke_unstarted(link: Link, schedule_ids: Sequence[int]) -> None:
 
 
 def _revoke_unstarted(link: Link) -> Executable:
-    unstarted = fires.update().where(
+    unstarted = by_schedule(fires.update()).where(
         link.dialect.among(fires.c.schedule_id, "keys"),
         fires.c.finished_at.is_(None),
         unindexed_state.in_(("unsent", "sent")),

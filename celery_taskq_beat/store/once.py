@@ -8,7 +8,7 @@ from sqlalchemy import Executable, Insert, Integer, bindparam, literal_column, n
 
 from celery_taskq_beat.rows import OnceRow
 from celery_taskq_beat.store.bulk import CHUNK, insert_rows, update_rows
-from celery_taskq_beat.store.dialects import by_key_alone
+from celery_taskq_beat.store.dialects import by_index
 from celery_taskq_beat.store.link import Link
 from celery_taskq_beat.store.queries import delete_among, has_tag, page_after, rows_among
 from celery_taskq_beat.store.tables import once
@@ -67,7 +67,7 @@ def lock(link: Link, run_keys: Sequence[str]) -> dict[int, int]:
 
 def _lock(link: Link) -> Executable:
     query = select(once.c.id, once.c.version).where(link.dialect.among(once.c.run_key, "keys"))
-    return by_key_alone(query, once, "taskq_once_run_key").with_for_update(skip_locked=True)
+    return by_index(query, once, "taskq_once_run_key").with_for_update(skip_locked=True)
 
 
 def remove(link: Link, ids: Sequence[int]) -> None:

@@ -10,7 +10,7 @@ from celery_taskq_beat.model import DisabledBy, ScheduleState
 from celery_taskq_beat.rows import Identity, ScheduleRow
 from celery_taskq_beat.store.arrays import array_for
 from celery_taskq_beat.store.bulk import CHUNK, chunks, insert_rows, update_rows
-from celery_taskq_beat.store.dialects import by_key_alone
+from celery_taskq_beat.store.dialects import by_index
 from celery_taskq_beat.store.link import Link
 from celery_taskq_beat.store.queries import (
     delete_among,
@@ -23,7 +23,10 @@ from celery_taskq_beat.store.queries import (
 from celery_taskq_beat.store.tables import backfills, schedules
 
 COLUMNS = ScheduleRow._fields[: ScheduleRow._fields.index("id") + 1]
-_EDITED = ("id", *(name for name in COLUMNS if name not in ("id", "version", "run_count")))
+_WRITTEN = tuple(name for name in COLUMNS if name != "id")
+_EDITED = ("id", *(name for name in _WRITTEN if name not in ("version", "run_count")))
+written = attrgetter(*_WRITTEN)
+_edited = attrgetter(*_EDITED)
 _ACTORS_PER_QUERY = 20
 
 _in_use = and_(not_(schedules.c.retired), schedules.c.disabled_by.is_(None))
@@ -52,9 +55,7 @@ def by_id(link: Link, schedule_id: int, *, lock: bool = False) -> ScheduleRow | 
 
 def _by_id(link: Link, lock: bool) -> Executable:
     query = select(*schedules.c[COLUMNS]).where(link.dialect.among(schedules.c.id, "keys"))
-    return (
-        by_key_alone(query, schedules).order_by(schedules.c.id).with_for_update() if lock else query
-    )
+    return by_index(query, schedules).order_by(schedules.c.id).with_for_update() if lock else query
 
 
 def by_identity(
@@ -131,6 +132,12 @@ def names(link: Link, actor: str, limit: int) -> list[str]:
     return list(link.execute(query).scalars())
 
 
+def with_tag(link: Link, tag: str, actor: str | None) -> list[Identity]:
+    query = select(schedules.c.actor, schedules.c.name).where(has_tag(schedules, tag))
+    query = query if actor is None else query.where(schedules.c.actor == actor)
+    return sorted((row.actor, row.name) for row in link.execute(query))
+
+
 def declared(link: Link) -> list[Declared]:
     query = select(*schedules.c[Declared._fields]).where(schedules.c.declaration.is_not(None))
     return [Declared(*row) for row in link.execute(query).all()]
@@ -138,8 +145,7 @@ def declared(link: Link) -> list[Declared]:
 
 def insert(link: Link, rows: Sequence[ScheduleRow]) -> None:
     """Leaves out rows whose identity is taken."""
-    columns = COLUMNS[:-1]
-    insert_rows(link, link.prepared(_insert), columns, [row[: len(columns)] for row in rows])
+    insert_rows(link, link.prepared(_insert), _WRITTEN, list(map(written, rows)))
 
 
 def _insert(link: Link) -> Insert:
@@ -148,8 +154,7 @@ def _insert(link: Link) -> Insert:
 
 def save(link: Link, rows: Sequence[ScheduleRow]) -> None:
     """Writes edited rows, which the caller has locked. Claims of their old versions then lose."""
-    edited = attrgetter(*_EDITED)
-    update_rows(link, schedules, (*_EDITED, "version"), [(*edited(row), 1) for row in rows])
+    update_rows(link, schedules, (*_EDITED, "version"), [(*_edited(row), 1) for row in rows])
 
 
 def delete(link: Link, schedule_ids: Sequence[int]) -> None:

@@ -101,7 +101,7 @@ def _upgrade(database: Database) -> None:
     dialect = database.dialect
     with database.raw_connection() as connection:
         run: Callable[[str], Any] = connection.exec_driver_sql
-        run(dialect.begin)
+        run(dialect.begin())
         if dialect.migration_lock and not run(dialect.migration_lock).scalar():
             raise StoreUnavailable(f"Another process is still migrating the store at {database}.")
         try:

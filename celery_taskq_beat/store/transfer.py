@@ -2,28 +2,27 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
-from operator import attrgetter
 
 from sqlalchemy import Executable, Insert, func, select
 
-from celery_taskq_beat.model import UNSUCCESSFUL, Holder
+from celery_taskq_beat.model import Holder
 from celery_taskq_beat.rows import Identity, OnceRow, ScheduleRow
+from celery_taskq_beat.store import schedules, tables
 from celery_taskq_beat.store.bulk import CHUNK, insert_rows, update_rows
+from celery_taskq_beat.store.keys import given_up
 from celery_taskq_beat.store.link import Link
 from celery_taskq_beat.store.queries import light_payload, rows_among, with_heavy_payloads
-from celery_taskq_beat.store.schedules import COLUMNS
-from celery_taskq_beat.store.tables import backfills, fingerprints, fires, keys, once, schedules
+from celery_taskq_beat.store.tables import backfills, fingerprints, fires, keys, once
 
 # An import takes a key with this prefix for each one-off, so that none is imported twice.
 RECEIPT = "taskq-import:"
-_REPLACED = ("id", *(name for name in COLUMNS if name not in ("id", "version", "run_count")))
 
 
 def replace_schedules(link: Link, changes: Sequence[tuple[ScheduleRow, ScheduleRow]]) -> None:
     """Gives each locked row all the fields of the row beside it, its count of runs included."""
-    fields = attrgetter(*_REPLACED[1:])
-    rows = [(old.id, *fields(new), new.run_count - old.run_count, 1) for old, new in changes]
-    update_rows(link, schedules, (*_REPLACED, "run_count", "version"), rows)
+    schedules.save(link, [new._replace(id=old.id) for old, new in changes])
+    added_runs = [(old.id, new.run_count - old.run_count) for old, new in changes]
+    update_rows(link, tables.schedules, ("id", "run_count"), added_runs)
 
 
 def latest_slots(link: Link, actors: Collection[str]) -> dict[Identity, datetime]:
@@ -69,11 +68,8 @@ def one_offs_page(link: Link, after: OnceRow | None) -> list[OnceRow]:
 
 def keys_page(link: Link, after: tuple[str, Holder] | None) -> list[tuple[str, Holder]]:
     """Users' idempotency keys that are taken."""
-    given_up = select(fires.c.id).where(
-        fires.c.id == keys.c.fire_id, fires.c.state.in_(UNSUCCESSFUL)
-    )
     key = keys.c.idempotency_key
-    query = select(keys).where(~given_up.exists(), func.substr(key, 1, len(RECEIPT)) != RECEIPT)
+    query = select(keys).where(~given_up, func.substr(key, 1, len(RECEIPT)) != RECEIPT)
     query = query.where(key > after[0]) if after else query
     rows = link.execute(query.order_by(key).limit(CHUNK))
     return [(name, Holder(*holder)) for name, *holder in rows]

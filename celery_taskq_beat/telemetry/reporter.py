@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 from celery_taskq_beat.events import Report
 from celery_taskq_beat.model import Outgoing
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.store.database import Database
 from celery_taskq_beat.telemetry import providers
 from celery_taskq_beat.telemetry.announcer import announce
 from celery_taskq_beat.telemetry.meters import meters_of
@@ -24,7 +23,7 @@ class Reporter:
     def __init__(self, runtime: Runtime, worker_id: str) -> None:
         self.worker_id = worker_id
         self._runtime = runtime
-        self._beats_store: Database | None = None
+        self._is_beat = False
         self._endpoint: Endpoint | None = None
         self._gauges: Gauges | None = None
         self._spans: Spans | None = None
@@ -47,12 +46,12 @@ class Reporter:
             meters_of(provider).record(report)
         announce(report, self.worker_id)
 
-    def beat_started(self, database: Database) -> None:
+    def beat_started(self) -> None:
         """Only a beat has gauges, and only a real one opens the Prometheus endpoint."""
         settings = self._runtime.settings
         if settings.metrics_port and not self._runtime.clock:
             self._endpoint = Endpoint(settings.metrics_host, settings.metrics_port)
-        self._beats_store = database
+        self._is_beat = True
         self._offer_gauges()
 
     def tick_ended(self, seconds: float) -> None:
@@ -66,14 +65,15 @@ class Reporter:
         for part in (self._endpoint, self._gauges):
             if part:
                 part.close()
-        self._beats_store = self._endpoint = self._gauges = None
+        self._is_beat = False
+        self._endpoint = self._gauges = None
 
     def _meter_providers(self) -> list[Any]:
         found = providers.meter_provider(), self._endpoint and self._endpoint.provider
         return [provider for provider in found if provider]
 
     def _offer_gauges(self) -> None:
-        for provider in self._meter_providers() if self._beats_store else ():
+        for provider in self._meter_providers() if self._is_beat else ():
             if self._gauges is None:
                 from celery_taskq_beat.telemetry.gauges import STORE_TIMEOUT, Gauges
 

@@ -21,9 +21,10 @@ from celery_taskq_beat.model import RUN_LEASE
 from celery_taskq_beat.store import tables
 from tests.support.databases import execute
 from tests.support.deployment import Deployment
+from tests.support.marks import on_redis
 from tests.support.waiting import wait_until
 
-pytestmark = [pytest.mark.parametrize("broker_kind", ["redis"]), pytest.mark.timeout(600)]
+pytestmark = [on_redis, pytest.mark.timeout(600)]
 
 CAP, CAPPED, KEYS = 3, 10, 15
 ACTORS = f"""

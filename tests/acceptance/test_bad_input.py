@@ -9,11 +9,11 @@ from celery_taskq_beat import create_schedule, get_schedule
 from celery_taskq_beat.store.tables import schedules
 from tests.support.databases import execute
 from tests.support.inbox import Inbox
+from tests.support.marks import on_redis
 from tests.support.servers import free_port
 from tests.support.waiting import wait_until
 
 PASSWORD = "hunter2hunter2"
-on_redis = pytest.mark.parametrize("broker_kind", ["redis"])
 
 # Each entry, and what its report must say.
 BAD_ENTRIES = {

@@ -7,10 +7,8 @@ from datetime import datetime, timedelta
 import pytest
 
 from celery_taskq_beat import list_fires, schedule_once
+from tests.support.marks import on_postgresql, on_redis
 from tests.support.waiting import wait_until
-
-on_postgresql = pytest.mark.parametrize("store_kind", ["postgresql"])
-on_redis = pytest.mark.parametrize("broker_kind", ["redis"])
 
 
 @pytest.fixture

@@ -24,10 +24,11 @@ from celery_taskq_beat import (
 )
 from tests.support.databases import migrate, plain_engine
 from tests.support.deployment import Deployment
+from tests.support.marks import on_redis
 from tests.support.project import BEAT_READY
 from tests.support.waiting import wait_until
 
-pytestmark = [pytest.mark.parametrize("broker_kind", ["redis"]), pytest.mark.timeout(600)]
+pytestmark = [on_redis, pytest.mark.timeout(600)]
 
 # At each point of its work, a beat dies if DIES_AT says so, and waits while a file says so.
 SOURCE = """

@@ -12,9 +12,10 @@ from celery_taskq_beat import (
     list_schedules,
 )
 from tests.support.deployment import Deployment
+from tests.support.marks import on_redis
 from tests.support.waiting import wait_until
 
-pytestmark = [pytest.mark.parametrize("broker_kind", ["redis"]), pytest.mark.timeout(600)]
+pytestmark = [on_redis, pytest.mark.timeout(600)]
 
 FACTORIES = """
 import threading

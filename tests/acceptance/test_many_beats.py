@@ -9,6 +9,7 @@ import pytest
 from celery_taskq_beat import CronScheduleSpec, create_schedules, list_fires
 from celery_taskq_beat.beat.dispatch import BATCH
 from tests.support.inbox import STAMPED, Inbox, assert_one_task_id_a_slot, missing_seconds
+from tests.support.marks import on_redis
 from tests.support.project import BEAT_READY
 from tests.support.waiting import wait_until
 
@@ -52,7 +53,6 @@ def while_claiming(connection, cursor, statement, *_):
         if time.time() >= float(slot.read_text()):
             spring("WHILE_CLAIMING")
 """
-on_redis = pytest.mark.parametrize("broker_kind", ["redis"])
 
 
 @pytest.fixture

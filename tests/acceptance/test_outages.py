@@ -10,6 +10,7 @@ from celery_taskq_beat import get_schedule, schedule_once
 from tests.support.brokers import ScratchBroker
 from tests.support.databases import migrate
 from tests.support.inbox import STAMPED, Inbox, assert_one_task_id_a_slot, missing_seconds
+from tests.support.marks import on_postgresql, on_redis
 from tests.support.waiting import wait_until
 
 OUTAGE = 8  # seconds: longer than any of beat's timeouts
@@ -30,7 +31,7 @@ app.conf.beat_schedule = {
 
 @pytest.mark.timeout(400)  # RabbitMQ starts twice, and slowly on a busy machine.
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("store_kind", ["postgresql"])
+@on_postgresql
 def test_beat_rides_out_the_broker(project, app, migrated_url, own_server, broker_kind, fault):
     server = own_server(broker_kind, **({"durable": True} if broker_kind == "redis" else {}))
 
@@ -39,7 +40,7 @@ def test_beat_rides_out_the_broker(project, app, migrated_url, own_server, broke
 
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("store_kind", ["postgresql", "mysql"])
-@pytest.mark.parametrize("broker_kind", ["redis"])
+@on_redis
 def test_beat_rides_out_the_database(project, app, broker, own_server, store_kind, fault):
     server = own_server(store_kind)
     migrate(server.url)

@@ -2,9 +2,8 @@
 
 from datetime import datetime
 
-import pytest
-
 from tests.support.inbox import STAMPED
+from tests.support.marks import on_postgresql
 from tests.support.waiting import wait_until
 
 QUEUES = ("default", "urgent", "routed", "own")
@@ -70,7 +69,7 @@ ENTRIES = SOURCE.count("\nentry(") + SOURCE.count("add_periodic_task(")
 OUR_HEADERS = {"taskq_fire", "taskq_copy", "taskq_slot", "taskq_source", "taskq_name"}
 
 
-@pytest.mark.parametrize("store_kind", ["postgresql"])
+@on_postgresql
 def test_every_field_is_as_stock_beat_sends_it(project, broker, store_url):
     project.write(STAMPED + SOURCE, **broker.settings, taskq_url=store_url)
 

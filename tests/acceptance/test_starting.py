@@ -6,11 +6,11 @@ import pytest
 
 from celery_taskq_beat import list_schedules
 from tests.support.inbox import Inbox, assert_one_task_id_a_slot
+from tests.support.marks import on_redis
 from tests.support.project import BEAT_READY
 from tests.support.waiting import wait_until
 
 EVERY_SECOND = 'app.conf.beat_schedule = {"often": {"task": "note", "schedule": 1}}\n'
-on_redis = pytest.mark.parametrize("broker_kind", ["redis"])
 
 
 def stores_in(project):

@@ -24,9 +24,10 @@ from celery_taskq_beat.runtime import Runtime
 from tests.support import services
 from tests.support.databases import execute, migrate
 from tests.support.deployment import Deployment
+from tests.support.marks import on_redis, on_sqlite
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.parametrize("broker_kind", ["redis"])
+pytestmark = on_redis
 on_both = pytest.mark.parametrize("store_kind", ["sqlite", "postgresql"])
 
 
@@ -42,7 +43,7 @@ def test_a_full_disk(project, app, broker, store_kind, tmp_path, own_server):
         check_the_store(site, lambda: filled(disk), "disk is full|No space left on device")
 
 
-@pytest.mark.parametrize("store_kind", ["sqlite"])
+@on_sqlite
 def test_a_file_that_may_not_grow(project, app, broker, migrated_url):
     """A full disk for those who may not mount one."""
     site = Deployment(project, app, broker, migrated_url)
@@ -51,9 +52,7 @@ def test_a_file_that_may_not_grow(project, app, broker, migrated_url):
 
 @on_both
 def test_a_read_only_store(project, app, broker, store_kind, store_url):
-    if store_kind == "postgresql" and services.admin_url_of(store_kind) != services.url_of(
-        store_kind
-    ):
+    if services.is_behind_a_pooler(store_kind):
         pytest.skip("A pooler's open sessions do not take on the database's new setting.")
     migrate(store_url)
     site = Deployment(project, app, broker, store_url)

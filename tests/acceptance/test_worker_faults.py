@@ -11,12 +11,9 @@ from celery_taskq_beat.model import RUN_LEASE
 from celery_taskq_beat.store import runs
 from celery_taskq_beat.store.database import Database, parse_url
 from tests.support.databases import execute, migrate
+from tests.support.marks import on_postgresql, on_rabbitmq, on_redis, on_sqlite
 from tests.support.waiting import wait_until
 from tests.support.worker_site import Site
-
-on_redis = pytest.mark.parametrize("broker_kind", ["redis"])
-on_postgresql = pytest.mark.parametrize("store_kind", ["postgresql"])
-on_sqlite = pytest.mark.parametrize("store_kind", ["sqlite"])
 
 COUNT_STATEMENTS = """
 from sqlalchemy import Engine, event
@@ -84,7 +81,7 @@ def test_a_run_costs_two_statements_and_another_task_none(make_site, migrated_ur
 
 
 @on_postgresql
-@pytest.mark.parametrize("broker_kind", ["rabbitmq"])
+@on_rabbitmq
 def test_a_killed_workers_runs_are_lost_and_a_late_ack_runs_again(make_site, migrated_url):
     site = make_site(migrated_url)
     doomed = site.project.worker(pool="prefork")

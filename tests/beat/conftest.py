@@ -1,8 +1,10 @@
 import logging
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
 
+from celery_taskq_beat.publisher import Publisher
 from celery_taskq_beat.testing import ManualBeat
 from tests.support import manual
 
@@ -31,6 +33,12 @@ def beat(app, tasks, migrated_url, caplog):
     app.conf.result_expires = None  # which leaves out celery.backend_cleanup
     with ManualBeat(app, url=migrated_url, start=manual.START) as beat:
         yield beat
+
+
+@pytest.fixture
+def publisher(app):
+    with closing(Publisher(app)) as publisher:
+        yield publisher
 
 
 @pytest.fixture

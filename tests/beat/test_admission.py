@@ -26,6 +26,7 @@ from celery_taskq_beat.store.database import parse_url
 from celery_taskq_beat.worker.guard import Guard
 from tests.support.fires import delivery
 from tests.support.manual import START, at, events, names, slots, statements
+from tests.support.marks import on_sqlite
 
 
 class Worker:
@@ -225,7 +226,7 @@ def test_an_actor_keeps_the_apps_task_class(app):
     assert double.delay(2).was_existing is False  # With no rule, it needs no store.
 
 
-@pytest.mark.parametrize("store_kind", ["sqlite"])
+@on_sqlite
 def test_a_subclasss_override_runs_once_for_a_call(app, tasks, migrated_url):
     class Tenanted(Actor):
         def apply_async(self, args=None, kwargs=None, **options):
@@ -266,7 +267,7 @@ def test_a_callers_old_snapshot_lets_no_second_fire_through(beat, tasks, migrate
     engine.dispose()
 
 
-@pytest.mark.parametrize("store_kind", ["sqlite"])
+@on_sqlite
 def test_a_process_that_has_not_imported_the_task_obeys_its_rules(
     app, migrated_url, tmp_path, monkeypatch
 ):

@@ -4,6 +4,7 @@ import pytest
 
 from celery_taskq_beat import InvalidInput, create_schedule, set_limit
 from tests.support.manual import START, at, slots
+from tests.support.marks import on_sqlite
 
 YESTERDAY = START - timedelta(days=1)
 
@@ -82,7 +83,7 @@ def test_a_disable_pauses_it_and_it_can_be_cancelled(beat):
     assert (handle.cancel_backfills(), beat.advance()) == (1, [])
 
 
-@pytest.mark.parametrize("store_kind", ["sqlite"])
+@on_sqlite
 @pytest.mark.parametrize(
     ("start", "end", "words"),
     [

@@ -22,6 +22,7 @@ from celery_taskq_beat import (
 from celery_taskq_beat.api.maintenance import sync
 from celery_taskq_beat.testing import ManualBeat, ManualClock
 from tests.support.manual import START, at, events, names, statements
+from tests.support.marks import on_sqlite
 
 
 def hourly(*keys, **options):
@@ -125,7 +126,7 @@ def test_only_code_edits_or_deletes_a_live_declared_schedule(beat):
     assert (handle.update(60).owner, handle.state) == ("operator", "enabled")
 
 
-@pytest.mark.parametrize("store_kind", ["sqlite"])
+@on_sqlite
 @pytest.mark.parametrize(
     ("entry", "words"),
     [

@@ -6,8 +6,7 @@ from pydantic import BaseModel
 
 from celery_taskq_beat import FactoryFailed, create_schedule, get_schedule, resend, signals
 from tests.support.manual import at, events, names, slots
-
-on_sqlite = pytest.mark.parametrize("store_kind", ["sqlite"])
+from tests.support.marks import on_sqlite
 
 
 class Invoice(BaseModel):

@@ -28,8 +28,7 @@ from celery_taskq_beat.api.maintenance import reseal
 from celery_taskq_beat.store import tables
 from celery_taskq_beat.store.database import parse_url
 from tests.support.manual import START, at, before_the_claim, run_sql
-
-on_sqlite = pytest.mark.parametrize("store_kind", ["sqlite"])
+from tests.support.marks import on_sqlite
 
 
 @pytest.fixture

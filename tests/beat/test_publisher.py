@@ -13,13 +13,12 @@ from kombu import Connection, Exchange, Queue
 from kombu.common import Broadcast
 
 from celery_taskq_beat.publisher import Publisher
+from tests.support.marks import on_rabbitmq, on_redis
 from tests.support.publishing import add_job, arrived, outgoing, publish, task_ids
 from tests.support.servers import free_port
 from tests.support.waiting import wait_until
 
 SECRET = "hunter2"
-on_redis = pytest.mark.parametrize("broker_kind", ["redis"])
-on_rabbitmq = pytest.mark.parametrize("broker_kind", ["rabbitmq"])
 
 
 @pytest.fixture

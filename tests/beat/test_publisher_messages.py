@@ -2,7 +2,7 @@
 
 import functools
 import re
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 
@@ -16,7 +16,6 @@ from kombu import Exchange, Producer, Queue
 
 from celery_taskq_beat.codec import Codec
 from celery_taskq_beat.headers import headers_of
-from celery_taskq_beat.publisher import Publisher
 from celery_taskq_beat.publisher.shortcut import Shortcut
 from celery_taskq_beat.settings import Settings
 from tests.support.publishing import add_job, outgoing, publish
@@ -149,12 +148,6 @@ def shortcuts(monkeypatch):
 
     monkeypatch.setattr(Shortcut, "compose", counting)
     return taken
-
-
-@pytest.fixture
-def publisher(app):
-    with closing(Publisher(app)) as publisher:
-        yield publisher
 
 
 @pytest.fixture

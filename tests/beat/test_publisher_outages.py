@@ -9,8 +9,9 @@ import redis
 from celery import chord, group
 from kombu.transport import memory
 
-from celery_taskq_beat.publisher import BrokerUnavailable, HeldUp, Publisher, line
+from celery_taskq_beat.publisher import BrokerUnavailable, HeldUp, line
 from tests.support.brokers import ScratchBroker
+from tests.support.marks import on_redis
 from tests.support.publishing import add_job, arrived, outgoing, publish, task_ids
 from tests.support.servers import RabbitMQ, free_port, program
 from tests.support.waiting import wait_until
@@ -23,12 +24,6 @@ BOUND = 20  # seconds; without timeouts these calls never return
 def short_timeout(monkeypatch):
     for module in ("broker", "line", "rabbitmq"):
         monkeypatch.setattr(f"celery_taskq_beat.publisher.{module}.TIMEOUT", 1.5)
-
-
-@pytest.fixture
-def publisher(app):
-    with closing(Publisher(app)) as publisher:
-        yield publisher
 
 
 @pytest.fixture
@@ -169,7 +164,7 @@ def test_a_redis_that_takes_no_writes_is_an_outage(app, own_server, publisher, f
         assert client.llen("celery") == 2
 
 
-@pytest.mark.parametrize("broker_kind", ["redis"])
+@on_redis
 @pytest.mark.parametrize("fault", ["stop", "freeze"])
 def test_a_result_backend_that_is_down_holds_back_only_chords(
     app, broker, own_server, publisher, fault

@@ -16,8 +16,7 @@ from celery_taskq_beat import (
     list_schedules,
 )
 from tests.support.manual import START, at, slots
-
-on_sqlite = pytest.mark.parametrize("store_kind", ["sqlite"])
+from tests.support.marks import on_sqlite
 
 
 def listed(**filters):

@@ -10,6 +10,7 @@ import click
 import pytest
 
 from celery_taskq_beat.cli import taskq as group
+from tests.support.marks import on_sqlite
 
 MANUAL = Path(__file__).parents[2] / "docs" / "commands.md"
 DOCUMENTED_ELSEWHERE = ("admin", "export", "import")
@@ -79,7 +80,7 @@ def test_a_closed_pipe_is_quiet():
         assert process.stderr.read() == b""
 
 
-@pytest.mark.parametrize("store_kind", ["sqlite"])
+@on_sqlite
 def test_a_django_project_with_late_tasks_and_a_preload_option(project, migrated_url):
     files = {
         "settings.py": f"INSTALLED_APPS = ['shop']\nCELERY_TASKQ_URL = {migrated_url!r}",

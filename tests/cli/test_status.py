@@ -1,6 +1,5 @@
 from datetime import timedelta
 
-import pytest
 from sqlalchemy import event
 
 from celery_taskq_beat import (
@@ -17,6 +16,7 @@ from celery_taskq_beat.store import beats, health, tables
 from celery_taskq_beat.store.health import Count
 from celery_taskq_beat.testing import ManualBeat
 from tests.support.databases import execute
+from tests.support.marks import on_sqlite
 
 CHARGE = "billing.charge"
 
@@ -124,7 +124,7 @@ def test_silent_workers_are_told_from_a_queue_that_none_consumes(beat_on_each):
     assert status().warnings == ()
 
 
-@pytest.mark.parametrize("store_kind", ["sqlite"])
+@on_sqlite
 def test_beats_with_different_declarations(app, taskq, beat_on_each, migrated_url):
     beat_on_each.tick()
     app.conf.beat_schedule = {"new": {"task": CHARGE, "schedule": 60}}
@@ -154,7 +154,7 @@ def test_local_asks_only_for_this_hosts_pulse(app, taskq, tmp_path, monkeypatch)
     assert "stopped ticking" in taskq.text("status --local --max-age 0.000001", exits=1)
 
 
-@pytest.mark.parametrize("store_kind", ["sqlite"])
+@on_sqlite
 def test_no_query_scans_or_sorts_a_large_table(beat_on_each, solo):
     create_schedule(CHARGE, 60, payload_factory="no.such")
     schedule_many([OneOff(solo, run_in=1)] * 2)

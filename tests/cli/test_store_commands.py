@@ -6,10 +6,10 @@ from cryptography.fernet import Fernet
 
 from celery_taskq_beat import get_schedule
 from celery_taskq_beat.store.schema import HEAD
+from tests.support.marks import on_sqlite
 
 CHARGE = "billing.charge"
 NIGHTLY = {"task": CHARGE, "schedule": "0 3 * * *"}
-on_sqlite = pytest.mark.parametrize("store_kind", ["sqlite"])
 
 
 def test_migrate(app, taskq, store_url):

@@ -5,9 +5,9 @@ from celery_taskq_beat.api.explain import why_not
 from celery_taskq_beat.api.status import status
 from celery_taskq_beat.testing import ManualBeat
 from tests.support.databases import execute
+from tests.support.marks import on_sqlite
 
 CHARGE = "billing.charge"
-on_sqlite = pytest.mark.parametrize("store_kind", ["sqlite"])
 
 
 def why(handle):

@@ -15,6 +15,7 @@ import celery_taskq_beat as plain
 from celery_taskq_beat import InvalidInput, NotFound, OneOff, ScheduleExists, aio
 from celery_taskq_beat.api.handle import ScheduleHandle
 from tests.support.databases import plain_engine
+from tests.support.marks import on_sqlite
 
 LATER = datetime(2100, 1, 1, 9, 30, 0, 123456, tzinfo=UTC)
 
@@ -27,7 +28,6 @@ on_each_driver = pytest.mark.parametrize(
         ("mysql", "asyncmy"),
     ],
 )
-on_sqlite = pytest.mark.parametrize("store_kind", ["sqlite"])
 
 
 def in_a_loop(test):

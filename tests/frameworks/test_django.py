@@ -14,6 +14,7 @@ from celery_taskq_beat.contrib.django import DatabaseUrl
 from celery_taskq_beat.store.database import parse_url
 from tests.support import services
 from tests.support.databases import execute, plain_engine
+from tests.support.marks import on_mysql
 
 SITE = Path(__file__).with_name("django_site")
 ODD = "p@ss:w/ord?#%41 &é+"
@@ -60,10 +61,10 @@ def no_leftovers(store_kind, store_url):
     ],
     ids=["memory", "file", "postgresql-naive", "postgresql-zoned", "parallel", "mysql", "client"],
 )
-def test_djangos_test_runner(project, store_url, database, settings, arguments):
+def test_djangos_test_runner(project, store_kind, store_url, database, settings, arguments):
     if settings.get("pymysql") is False and not find_spec("MySQLdb"):
         pytest.skip("mysqlclient is not installed.")
-    if make_url(store_url).get_backend_name() == "postgresql" and behind_a_pooler():
+    if services.is_behind_a_pooler(store_kind):
         pytest.skip("Django cannot drop its test database through a pooler.")
     entry = entry_of(store_url, **database)
     settings = {"USE_TZ": True, **settings}
@@ -73,11 +74,7 @@ def test_djangos_test_runner(project, store_url, database, settings, arguments):
     assert inspect(plain_engine(store_url)).get_table_names() == [], "the real database was used"
 
 
-def behind_a_pooler():
-    return services.admin_url_of("postgresql") != services.url_of("postgresql")
-
-
-@pytest.mark.parametrize("store_kind", ["mysql"])
+@on_mysql
 def test_a_character_set_that_garbles_names_is_refused(project, migrated_url):
     entry = entry_of(migrated_url, OPTIONS={"charset": "latin1"})
     call = "from django.db import connection as c; import celery_taskq_beat as t"
@@ -140,7 +137,7 @@ def test_mysql_is_reached_as_django_reaches_it(entry, expected, monkeypatch):
     assert reached_with(url_for("mysql", **entry)) == {"database": "shop", **expected}
 
 
-@pytest.mark.parametrize("store_kind", ["mysql"])
+@on_mysql
 def test_an_odd_password_logs_in(store_url):
     account = {"user": f"taskq_{secrets.token_hex(4)}", "password": ODD.replace("é", "")}
     name = make_url(store_url).database

@@ -10,11 +10,12 @@ import httpx
 import pytest
 
 from celery_taskq_beat.store.database import parse_url
+from tests.support.marks import on_postgresql, on_redis
 from tests.support.waiting import wait_until
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
-pytestmark = pytest.mark.parametrize("broker_kind", ["redis"])
+pytestmark = on_redis
 
 
 def copy(example, project):
@@ -66,7 +67,7 @@ def test_django_tenants(project, broker):
     }
 
 
-@pytest.mark.parametrize("store_kind", ["postgresql"])
+@on_postgresql
 def test_fastapi_deadlines(project, broker, store_url):
     copy("fastapi_deadlines", project)
     append(project.folder / "tasks.py", f"app.conf.update({broker.settings!r})")

@@ -18,6 +18,7 @@ from tests.model.promises import Broken
 from tests.model.safeguards import BREAKS
 from tests.model.steps import Edit, Finish, Schedule, Start, Tick, Wait, Work
 from tests.model.world import PENDING_TIMEOUT, World, rig
+from tests.support.marks import on_sqlite
 
 SEED = int(os.environ.get("TASKQ_MODEL_SEED", "1"))
 STORIES = {"sqlite": 100, "postgresql": 40, "mysql": 30}
@@ -79,7 +80,7 @@ FOUND = {
 }
 
 
-@pytest.mark.parametrize("store_kind", ["sqlite"])
+@on_sqlite
 @pytest.mark.parametrize("name", FOUND)
 def test_the_promises_hold_in_a_known_story(app, store_url, name):
     schedules, story = FOUND[name]
@@ -87,7 +88,7 @@ def test_the_promises_hold_in_a_known_story(app, store_url, name):
         assert World(shared, schedules).play(story).promises.runs
 
 
-@pytest.mark.parametrize("store_kind", ["sqlite"])
+@on_sqlite
 @pytest.mark.parametrize("safeguard", BREAKS)
 def test_a_broken_safeguard_is_caught(app, store_url, monkeypatch, safeguard):
     break_it, promises = BREAKS[safeguard]

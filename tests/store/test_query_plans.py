@@ -12,22 +12,30 @@ LARGE = ("taskq_schedules", "taskq_once", "taskq_fires")
 STORED = 3000
 
 
-def full_scans(connection, statement, parameters):
+def scans(connection, statement, parameters):
     kind = connection.dialect.name
-    explain = "EXPLAIN QUERY PLAN" if kind == "sqlite" else "EXPLAIN"
-    explain += " FORMAT=TRADITIONAL" if kind == "mysql" else ""
     parameters = parameters[0] if isinstance(parameters, list) else parameters
+    if kind == "mysql":  # Its plans call one probe of an index a scan, so reads are counted.
+        before = rows_read(connection)
+        connection.exec_driver_sql(statement, parameters)
+        return rows_read(connection) - before > STORED / 10
+    explain = "EXPLAIN QUERY PLAN" if kind == "sqlite" else "EXPLAIN"
     plan = connection.exec_driver_sql(f"{explain} {statement}", parameters).all()
-    if kind == "mysql":
-        return [row.table for row in plan if row.table in LARGE and row.type in ("ALL", "index")]
     scan = "SCAN" if kind == "sqlite" else "Seq Scan on"
-    return [table for table in LARGE for row in plan if f"{scan} {table}" in row[-1]]
+    return any(f"{scan} {table}" in row[-1] for table in LARGE for row in plan)
+
+
+def rows_read(connection):
+    counters = connection.execute(text("SHOW SESSION STATUS LIKE 'Handler_read%'"))
+    return sum(int(count) for _, count in counters)
 
 
 def test_a_tick_reads_no_large_table_through(app, migrated_url, store_kind):
     task = app.signature("remote")
     with ManualBeat(app, url=migrated_url, start=START) as beat:
-        create_schedules(CronScheduleSpec(task, "@yearly", name=str(n)) for n in range(STORED))
+        create_schedules(
+            CronScheduleSpec(task, "@yearly", name=str(n), enabled=n % 2) for n in range(STORED)
+        )
         schedule_many(OneOff(task, run_in=9999 * (n % 2)) for n in range(2 * STORED))
         beat.advance()
         create_schedules(
@@ -43,7 +51,8 @@ def test_a_tick_reads_no_large_table_through(app, migrated_url, store_kind):
         reads = [each for each in seen if each[0].startswith(("SELECT", "UPDATE", "DELETE"))]
         assert len(reads) > 20
         with database.raw_connection() as connection:
-            assert [each[0] for each in reads if full_scans(connection, *each)] == []
+            assert [each[0] for each in reads if scans(connection, *each)] == []
+            assert scans(connection, "SELECT id FROM taskq_once WHERE error = 'none'", ())
 
 
 @pytest.mark.parametrize("wanted", [{"actor": "common"}, {"state": "sent"}])

@@ -22,6 +22,7 @@ from celery_taskq_beat.store import beats, schema, tables
 from celery_taskq_beat.store.columns import metadata
 from celery_taskq_beat.store.database import Database, parse_url
 from celery_taskq_beat.testing import ManualBeat
+from tests.support.marks import on_postgresql
 
 SOON = datetime(2040, 1, 1, 0, 0, 0, 600000, tzinfo=UTC)
 
@@ -130,7 +131,7 @@ def test_the_default_file_takes_writes_only_while_a_beat_uses_it(app):
     assert len(list(list_scheduled())) == 1
 
 
-@pytest.mark.parametrize("store_kind", ["postgresql"])
+@on_postgresql
 def test_a_schema_of_its_own(app, store_url):
     app.conf.update(taskq_schema="Odd jobs", beat_schedule={"a": {"task": "x", "schedule": 60}})
     with ManualBeat(app, url=store_url) as beat:

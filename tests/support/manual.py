@@ -58,7 +58,7 @@ def statements(app, before=None):
 def before_the_claim(app, action):
     """Runs `action` once: after the next tick has planned, and before its claim begins."""
     pending = [action]
-    begin = Runtime.of(app).database.dialect.begin
+    begin = Runtime.of(app).database.dialect.begin()
     with statements(app, lambda statement: statement == begin and pending and pending.pop()()):
         yield
     assert not pending

@@ -29,6 +29,10 @@ def admin_url_of(service):
     return direct or url_of(service)
 
 
+def is_behind_a_pooler(service):
+    return admin_url_of(service) != url_of(service)
+
+
 def address_of(url):
     parts = urlsplit(url)
     usual_ports = {"post": 5432, "mysq": 3306, "mari": 3306, "redi": 6379, "amqp": 5672}

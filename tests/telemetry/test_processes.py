@@ -15,6 +15,7 @@ from celery_taskq_beat import ConfigurationError
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.telemetry import providers
 from celery_taskq_beat.telemetry.reporter import Reporter
+from tests.support.marks import on_redis
 from tests.support.waiting import wait_until
 
 MANUAL = Path(__file__).parents[2] / "docs/observability.md"
@@ -44,7 +45,7 @@ CeleryInstrumentor().instrument()
 """
 
 
-@pytest.mark.parametrize("broker_kind", ["redis"])
+@on_redis
 @pytest.mark.parametrize(
     ("source", "pool", "between"),
     [(TRACED, "solo", []), (TRACED + INSTRUMENTED, "prefork", ["run/work", "apply_async/work"])],
@@ -182,4 +183,4 @@ def test_a_missing_extra_is_named(app, monkeypatch):
     app.conf.taskq_metrics_port = 9464
     runtime = Runtime(app)
     with pytest.raises(ConfigurationError, match="'otel' extra"):
-        Reporter(runtime, "beat").beat_started(runtime.database)
+        Reporter(runtime, "beat").beat_started()

@@ -21,11 +21,10 @@ from celery_taskq_beat.events import Report, about_fire
 from celery_taskq_beat.model import NewFire
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.telemetry.announcer import announce
+from tests.support.marks import on_sqlite
 
 SECRET = "hunter2"
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
-
-on_sqlite = pytest.mark.parametrize("store_kind", ["sqlite"])
 
 
 def test_a_fire_is_logged_signalled_traced_and_counted(beat, task, announced, spans, measured):
