@@ -20,7 +20,7 @@ from celery_taskq_beat import values
 from celery_taskq_beat.errors import InvalidInput, quoted
 from celery_taskq_beat.importers.findings import Entry, Found
 
-_SUFFIXES = (".db", ".dat", ".dir", ".bak")
+_SUFFIXES = (".db", ".dat", ".dir", ".bak", ".pag")
 
 
 class _Inert:
@@ -54,9 +54,9 @@ class _InertUnpickler(pickle.Unpickler):
 
 def read(app: Celery, location: str | None) -> Found:
     path = Path(location or app.conf.beat_schedule_filename).absolute()
-    if path.suffix in _SUFFIXES and dbm.whichdb(str(path.with_suffix(""))):
+    if path.suffix in _SUFFIXES and not dbm.whichdb(str(path)) and _parts(path.with_suffix("")):
         path = path.with_suffix("")  # Some formats add a suffix to the name that beat was given.
-    if dbm.whichdb(str(path)) is None:
+    if not _parts(path):
         raise InvalidInput(
             f"There is no state file at {path}. Give the name that stock beat had after -s."
         )
@@ -71,12 +71,16 @@ def read(app: Celery, location: str | None) -> Found:
     return Found(str(path), entries)
 
 
+def _parts(path: Path) -> list[Path]:
+    named = (Path(f"{path}{ending}") for ending in ("", "-wal", *_SUFFIXES))
+    return [part for part in named if part.is_file()]
+
+
 def _pickled_entries(path: Path) -> bytes:
     """Reads a copy: merely opening the SQLite format leaves files beside it."""
     with tempfile.TemporaryDirectory() as folder:
-        for ending in ("", "-wal", *_SUFFIXES):
-            if (part := path.with_name(path.name + ending)).is_file():
-                shutil.copyfile(part, Path(folder, part.name))
+        for part in _parts(path):
+            shutil.copyfile(part, Path(folder, part.name))
         with dbm.open(str(Path(folder, path.name)), "r") as shelf:
             return bytes(shelf["entries"])
 

@@ -1,5 +1,6 @@
 """Stock beat's state file, as Celery writes it."""
 
+import dbm.dumb
 import os
 import shelve
 from datetime import UTC, timedelta, timezone
@@ -90,9 +91,22 @@ def test_nothing_in_the_file_is_run(app, beat, tmp_path):
     assert outcomes(report)["odd"] == "left out"
 
 
+def test_the_named_file_is_read_and_not_its_namesake(app, beat):
+    app.conf.beat_schedule = {"hourly": {"task": "note", "schedule": 3600}}
+    for name, minutes in {"state": -40, "state.db": -10}.items():
+        entry = ScheduleEntry("hourly", "note", at(minutes=minutes), 1, 3600, app=app)
+        with shelve.Shelf(dbm.dumb.open(name)) as shelf:
+            shelf["entries"] = {"hourly": entry}
+    import_from("celerybeat", "state.db", app=app)
+    assert by_name(app)["hourly"].next_slot == at(minutes=50)
+
+
 def test_another_file_is_refused(app, beat, tmp_path):
     with pytest.raises(InvalidInput, match="no state file at"):
         import_from("celerybeat", app=app)
     (tmp_path / "notes").write_text("These are not a shelf.")
     with pytest.raises(InvalidInput, match="cannot be read as stock beat's"):
         import_from("celerybeat", "notes", app=app)
+    (tmp_path / "foreign.db").write_text("This Python has no module for it.")
+    with pytest.raises(InvalidInput, match="the Python that it ran on"):
+        import_from("celerybeat", "foreign", app=app)
