@@ -71,8 +71,11 @@ def _setting(app: Celery, name: str) -> Any:
 def _client_options(app: Celery, url: str) -> dict[str, Any]:
     given = _setting(app, "redis_options") or {}
     options = {name: given[name] for name in ("username", "password", "db") if name in given}
-    tls = _setting(app, "redis_use_ssl") or app.conf.broker_use_ssl
-    return options | (tls if isinstance(tls, dict) and url.startswith("rediss") else {})
+    if url.startswith("rediss"):
+        tls = _setting(app, "redis_use_ssl") or app.conf.broker_use_ssl
+        options |= tls if isinstance(tls, dict) else {}
+        options |= {name: value for name, value in given.items() if name.startswith("ssl_")}
+    return options
 
 
 def _entries(client: Any, prefix: str) -> Iterator[Entry]:

@@ -105,6 +105,18 @@ def test_entries_carry_on_as_redbeat_would_have(app, beat, source):
     assert exported(app) == stored
 
 
+def test_tls_settings_reach_the_client(app, beat, source, monkeypatch):
+    given = {}
+    monkeypatch.setattr(redis.Redis, "from_url", lambda url, **it: given.update(it) or source[2])
+    app.conf.update(
+        redbeat_redis_url="rediss://127.0.0.1/0",
+        redbeat_redis_use_ssl={"ssl_certfile": "me.pem", "ssl_ca_certs": "old.pem"},
+        redbeat_redis_options={"ssl_ca_certs": "ca.pem", "retry_period": 60},
+    )
+    import_from("redbeat", app=app)
+    assert given == {"ssl_certfile": "me.pem", "ssl_ca_certs": "ca.pem"}
+
+
 def test_a_wrong_location_is_named_without_its_password(app, beat, tmp_path):
     app.conf.redbeat_key_prefix += "other:"
     with pytest.raises(InvalidInput, match="redbeat_key_prefix"):
