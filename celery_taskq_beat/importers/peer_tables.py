@@ -23,23 +23,49 @@ from celery_taskq_beat.store.peers import Record
 _KINDS = ("interval", "crontab", "solar", "clocked")
 _CRON_FIELDS = ("minute", "hour", "day_of_week", "day_of_month", "month_of_year")
 _ROUTING = ("queue", "exchange", "routing_key", "priority")
+_NO_SETTINGS = (
+    "The app has no Django settings, so USE_TZ and DJANGO_CELERY_BEAT_TZ_AWARE are taken as True. "
+    "If either was False, times are shifted: import with DJANGO_SETTINGS_MODULE set instead."
+)
 
 
 class _Habits(NamedTuple):
     is_django: bool
-    has_zones: bool = True  # otherwise crontabs are in the app's zone, and times are naive UTC
-    session_zone: tzinfo | None = None  # in which PostgreSQL takes and gives naive times
+    has_zones: bool = True  # otherwise crontabs are in the app's zone
+    stored_zone: tzinfo = UTC  # of the times that the database gives with no offset
+    local_zone: tzinfo = UTC
+    utc_columns: tuple[str, ...] = ()  # to Django these are local times, but to the scheduler UTC
+
+    def instant(self, row: Record, column: str) -> datetime | None:
+        if (stored := row.get(column)) is None:
+            return None
+        moment = values.instant(column, stored)
+        if not getattr(stored, "tzinfo", None):
+            moment = moment.replace(tzinfo=self.stored_zone)
+        if column in self.utc_columns:
+            return moment.astimezone(self.local_zone).replace(tzinfo=UTC)
+        return moment.astimezone(UTC)
+
+
+def _django_habits(settings: Any) -> _Habits:
+    has_zones = getattr(settings, "DJANGO_CELERY_BEAT_TZ_AWARE", True)
+    stored_zone = local_zone = ZoneInfo(settings.TIME_ZONE)
+    utc_columns = [] if has_zones else ["last_run_at"]
+    if settings.USE_TZ:
+        stored_zone = ZoneInfo(settings.DATABASES.get("default", {}).get("TIME_ZONE") or "UTC")
+    else:
+        utc_columns += ["clocked_time"] if has_zones else ["clocked_time", "start_time", "expires"]
+    return _Habits(True, has_zones, stored_zone, local_zone, tuple(utc_columns))
 
 
 def read_django(app: Celery, location: str | None) -> Found:
     settings: Any = getattr(sys.modules.get("django.conf"), "settings", None)
-    habits = _Habits(is_django=True)
-    if has_settings := settings is not None and settings.configured:
-        has_zones = getattr(settings, "DJANGO_CELERY_BEAT_TZ_AWARE", True)
-        habits = _Habits(True, has_zones, None if settings.USE_TZ else ZoneInfo(settings.TIME_ZONE))
+    has_settings = settings is not None and settings.configured
+    habits = _django_habits(settings) if has_settings else _Habits(is_django=True)
     if location:
         database = Database(parse_url(location, "LOCATION"))
-        return _read(peers.link_to(database), str(database), habits)
+        found = _read(peers.link_to(database), str(database), habits)
+        return found if has_settings else found._replace(warnings=(_NO_SETTINGS,))
     if not has_settings:
         raise InvalidInput("The app has no Django settings. Give the database's URL as LOCATION.")
     from django.db import connection
@@ -50,8 +76,9 @@ def read_django(app: Celery, location: str | None) -> Found:
 
 def read_sqlalchemy(app: Celery, location: str | None) -> Found:
     url = parse_url(location or app.conf.get("beat_dburi") or "sqlite:///schedule.db", "LOCATION")
-    database = Database(url, schema=app.conf.get("beat_schema"))
-    return _read(peers.link_to(database), str(database), _Habits(is_django=False))
+    database = Database(url, schema=app.conf.get("beat_schema") or None)
+    where = f"{database} (beat_schema {database.schema})" if database.schema else str(database)
+    return _read(peers.link_to(database), where, _Habits(is_django=False))
 
 
 def _read(linked: AbstractContextManager[Link], where: str, habits: _Habits) -> Found:
@@ -61,27 +88,33 @@ def _read(linked: AbstractContextManager[Link], where: str, habits: _Habits) -> 
         tables = [peers.read_table(link, f"{prefix}{kind}schedule") for kind in _KINDS]
     if tasks is None:
         raise InvalidInput(
-            f"{where} has no table {prefix}periodictask. Give the old scheduler's database URL."
+            f"{where} has no table {prefix}periodictask. Give the old scheduler's database URL"
+            + ("." if habits.is_django else ", and keep its setting beat_schema.")
         )
-    if link.dialect.name != "postgresql":
-        habits = habits._replace(session_zone=None)
     timings = {
         (kind, row["id"]): row
         for kind, rows in zip(_KINDS, tables, strict=True)
         for row in rows or ()
     }
     tasks.sort(key=lambda task: task["id"])
-    return Found(where, [_entry(task, timings, habits) for task in tasks])
+    entries = [_entry(task, timings, habits) for task in tasks]
+    return Found(where, entries, _zone_warnings([*tasks, *timings.values()], habits))
+
+
+def _zone_warnings(rows: list[Record], habits: _Habits) -> tuple[str, ...]:
+    """Whoever entered these times may have meant them as local."""
+    entered = [name for name in habits.utc_columns if name != "last_run_at"]
+    used = ", ".join(name for name in entered if any(row.get(name) for row in rows))
+    if not used or str(habits.local_zone) in ("UTC", "Etc/UTC"):
+        return ()
+    return (
+        f"With USE_TZ = False, django-celery-beat takes {used} as UTC, and so does this import. "
+        f"If times in {habits.local_zone} were meant, write them in UTC there and import again.",
+    )
 
 
 def _entry(task: Record, timings: Mapping[tuple[str, Any], Record], habits: _Habits) -> Entry:
-    def instant(row: Record, column: str) -> datetime | None:
-        moment = row.get(column)
-        if moment and (zone := habits.session_zone):
-            wall = moment.astimezone(zone) if moment.tzinfo else moment
-            moment = wall.replace(tzinfo=zone if habits.has_zones else UTC)
-        return values.optional(values.instant, column, moment)
-
+    instant = habits.instant
     is_spent = task.get("one_off") and task["total_run_count"]
     entry = Entry(task["name"], task["task"], enabled=bool(task["enabled"]) and not is_spent)
     with entry.noting_problems():

@@ -41,9 +41,11 @@ def timing_models(row, models):
 
 def django_entries():
     import django
+    import pymysql
     from django.conf import settings
     from django.core.management import call_command
 
+    pymysql.install_as_MySQLdb()
     settings.configure(INSTALLED_APPS=["django_celery_beat"], **GIVEN["django"])
     django.setup()
     call_command("migrate", verbosity=0)

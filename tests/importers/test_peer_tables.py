@@ -2,10 +2,12 @@
 
 import json
 import shutil
+import sys
 from contextlib import ExitStack
 from datetime import datetime
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from celery.schedules import solar
@@ -83,7 +85,8 @@ OTHERS = [
 
 def django_settings(url):
     url = make_url(url)
-    backend = {"sqlite": "sqlite3"}.get(url.get_backend_name(), url.get_backend_name())
+    backend = url.get_backend_name()
+    backend = {"sqlite": "sqlite3", "mariadb": "mysql"}.get(backend, backend)
     database = {"ENGINE": f"django.db.backends.{backend}", "NAME": url.database}
     database |= {"HOST": url.host, "PORT": url.port, "USER": url.username, "PASSWORD": url.password}
     database = {key: value for key, value in database.items() if value}
@@ -129,10 +132,8 @@ def names(fired):
     return sorted(fire.name or fire.run_key for fire in fired)
 
 
-@pytest.mark.parametrize(
-    ("peer", "kind"),
-    [(DJANGO, "sqlite"), (DJANGO, "postgresql"), *((SQLALCHEMY, kind) for kind in DATABASES)],
-)
+@pytest.mark.parametrize("kind", DATABASES)
+@pytest.mark.parametrize("peer", [DJANGO, SQLALCHEMY])
 def test_rows_carry_on_as_the_peer_would_have(app, beat, source, peer, kind):
     url, theirs = source(peer, kind)
     report = import_from(peer, url, app=app)
@@ -174,6 +175,62 @@ def test_rows_carry_on_as_the_peer_would_have(app, beat, source, peer, kind):
         sent = json.loads(json.dumps(sent, default=datetime.isoformat))
         sent["options"].setdefault("headers", {})
         assert sent == {part: expected[part] for part in sent}
+
+
+@pytest.mark.parametrize(
+    ("use_tz", "tz_aware", "database_zone", "hours_ahead", "warning"),
+    [
+        # How far from UTC each is as stored: last_run_at, date_changed, start_time, clocked_time.
+        (True, True, "Asia/Dubai", (4, 4, 4, 4), None),
+        (True, False, None, (-9, 0, 0, 0), None),
+        (False, True, None, (9, 9, 9, 0), "takes clocked_time as UTC"),
+        (False, False, None, (0, 9, 0, 0), "takes clocked_time, start_time, expires as UTC"),
+    ],
+)
+def test_django_s_zone_settings_shift_no_time(
+    app, beat, own_source, monkeypatch, use_tz, tz_aware, database_zone, hours_ahead, warning
+):
+    settings = SimpleNamespace(
+        configured=True,
+        USE_TZ=use_tz,
+        DJANGO_CELERY_BEAT_TZ_AWARE=tz_aware,
+        TIME_ZONE="Asia/Tokyo",
+        DATABASES={"default": {"TIME_ZONE": database_zone}},
+    )
+    monkeypatch.setitem(sys.modules, "django.conf", SimpleNamespace(settings=settings))
+    ran, changed, start, clocked = hours_ahead
+    change(own_source, "weekly", last_run_at=at(hours=ran), expires=at(days=8, hours=start))
+    change(own_source, "never ran", date_changed=at(hours=changed))
+    change(own_source, "interval starts later", start_time=at(days=2, hours=start))
+    moment = f"{at(days=1, hours=clocked):%F %T}"
+    execute(own_source, f"UPDATE django_celery_beat_clockedschedule SET clocked_time = '{moment}'")
+
+    report = import_from(DJANGO, own_source, app=app)
+    ours = by_name(app)
+    assert ours["weekly"].next_slots(2) == [at(days=7)]
+    assert ours["weekly"].end_at == at(days=8, microseconds=-1)
+    assert ours["never ran"].next_slot == at(hours=1)
+    assert ours["interval starts later"].next_slot == at(days=2)
+    assert {entry.run_at for entry in list_scheduled(app=app)} == {at(days=1)}
+    assert [warning in it for it in report.warnings if "USE_TZ" in it] == [True] * bool(warning)
+
+
+def test_without_django_s_settings_the_assumption_is_stated(app, beat, own_source, monkeypatch):
+    monkeypatch.delitem(sys.modules, "django.conf", raising=False)
+    assert "DJANGO_SETTINGS_MODULE" in import_from(DJANGO, own_source, app=app).warnings[0]
+
+
+def test_beat_schema_says_where_the_tables_are(app, beat, source):
+    app.conf.beat_schema = ""
+    import_from(SQLALCHEMY, source(SQLALCHEMY, "sqlite")[0], dry_run=True, app=app)
+    with scratch_database("postgresql") as url:
+        with_driver = parse_url(url).render_as_string(hide_password=False)
+        theirs = written_by("sqlalchemy", with_driver, REPEATING[:1], {"beat_schema": "jobs"})
+        with pytest.raises(InvalidInput, match="keep its setting beat_schema"):
+            import_from(SQLALCHEMY, url, app=app)
+        app.conf.beat_schema = "jobs"
+        import_from(SQLALCHEMY, url, app=app)
+    assert by_name(app)["kolkata"].next_slots(50) == theirs["kolkata"]["slots"]
 
 
 def test_the_advice_for_a_solar_row_works(app, beat, own_source):
@@ -268,7 +325,9 @@ def test_a_declared_row_keeps_its_disable_and_the_code_s_definition(
     change(own_source, "declared", enabled=False, args='["edited"]', expires=at(days=9))
     if beat_came_first:
         beat.tick()
-    assert "Add 'end_at' to the declaration" in import_from(DJANGO, own_source, app=app).warnings[0]
+    assert (
+        "Add 'end_at' to the declaration" in import_from(DJANGO, own_source, app=app).warnings[-2]
+    )
     beat.restart()
     assert "declared" not in names(beat.advance(hours=3))
     by_name(app)["declared"].enable()
