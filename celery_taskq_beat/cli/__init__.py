@@ -18,10 +18,10 @@ SECTIONS = {
     "Changing schedules": {
         "create": "editing:create",
         "update": "editing:update",
-        "delete": "switching:delete",
-        "enable": "switching:enable",
-        "disable": "switching:disable",
-        "skip": "switching:skip",
+        "delete": "pausing:delete",
+        "enable": "pausing:enable",
+        "disable": "pausing:disable",
+        "skip": "pausing:skip",
     },
     "Firing": {
         "run": "firing:run",
