@@ -43,7 +43,7 @@ class Runtime:
         url = url or self.settings.url
         self.is_shared = url is not None
         default_file = f"{schedule_filename or app.conf.beat_schedule_filename}.sqlite3"
-        self._url = (
+        location = (
             parse_url(url)
             if url
             else parse_url("sqlite:///file").set(database=os.path.abspath(default_file))
@@ -52,7 +52,13 @@ class Runtime:
         self.idle_publishers: list[Any] = []
         self._is_ready = False
         self._ready_engines: WeakSet[Any] = WeakSet()
-        self.database = self.new_database(timeout=30)
+        is_scratch_file = clock and location.get_backend_name() == "sqlite"
+        self.database = Database(
+            location,
+            schema=None if is_scratch_file else self.settings.schema,
+            engine_options=None if is_scratch_file else self.settings.engine_options,
+            clock=clock,
+        )
         if self.database.file and self.settings.schema and not clock:
             raise ConfigurationError(
                 f"taskq_schema is {self.settings.schema!r}, but SQLite has no schemas. "
@@ -81,17 +87,6 @@ class Runtime:
     @cached_property
     def codec(self) -> Codec:
         return Codec(self.app, self.settings)
-
-    def new_database(self, timeout: float) -> Database:
-        """The same store, on a pool of its own that waits `timeout` seconds for an answer."""
-        is_scratch_file = self.clock and self._url.get_backend_name() == "sqlite"
-        return Database(
-            self._url,
-            schema=None if is_scratch_file else self.settings.schema,
-            engine_options=None if is_scratch_file else self.settings.engine_options,
-            timeout=timeout,
-            clock=self.clock,
-        )
 
     @contextmanager
     def reading(self, connection: object = None) -> Iterator[Link]:

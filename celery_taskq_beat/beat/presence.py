@@ -24,8 +24,7 @@ def open_store(runtime: Runtime, database: Database) -> None:
     """Migrates if it may, and raises unless this beat can use the store."""
     state = schema.inspect(database)
     if runtime.settings.auto_migrate and state.verdict != "ready":
-        schema.migrate(runtime.database)
-        runtime.database.close()
+        schema.migrate(database)
     else:
         state.require_ready(str(database))
     with database.connect() as link:

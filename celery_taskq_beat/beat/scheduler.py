@@ -26,7 +26,7 @@ class Scheduler(beat.Scheduler):
         self, app: Celery, *args: Any, schedule_filename: str | None = None, **kwargs: Any
     ) -> None:
         self._runtime = Runtime(app, schedule_filename=schedule_filename)
-        self._database = self._runtime.new_database(_STORE_TIMEOUT)
+        self._database = self._runtime.database.with_timeout(_STORE_TIMEOUT)
         self._pulse = Pulse(app)
         self._beat: Beat | None = None
         self._is_ticking = False

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from sqlalchemy import Executable, Insert, Table, bindparam, cast, func, select
+from sqlalchemy import Executable, Insert, Table, bindparam, cast, func, select, text
 
 from celery_taskq_beat.store.arrays import array_for, plain_type
 from celery_taskq_beat.store.dialects import by_index
@@ -65,6 +65,12 @@ def _update_in_groups(link: Link, table: Table, names: tuple[str, ...], rows: Ro
             singles += [_bound(dict(zip(names, (key, *values), strict=True))) for key in keys]
     if singles:
         link.execute(link.prepared(_update_one, table, names[0], names[1:]), singles)
+
+
+def compress_quickly(link: Link, names: tuple[str, ...], rows: Rows) -> None:
+    """Prepares a transaction of our own for writing these rows."""
+    if link.dialect.quick_compression and not _is_light(names, rows):
+        link.execute(text(link.dialect.quick_compression))
 
 
 def _sized_chunks(names: tuple[str, ...], rows: Rows) -> Iterator[Rows]:

@@ -86,6 +86,16 @@ class Database:
     def __str__(self) -> str:
         return masked(self.url)
 
+    def with_timeout(self, timeout: float) -> "Database":
+        """The same store, on a pool of its own."""
+        return Database(
+            self.url,
+            schema=self.schema,
+            engine_options=self._engine_options,
+            timeout=timeout,
+            clock=self._clock,
+        )
+
     @property
     def engine(self) -> Engine:
         if self._engine is None:

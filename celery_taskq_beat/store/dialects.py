@@ -49,6 +49,7 @@ class Dialect:
     name = "sqlite"
     migration_lock: str | None = None
     migration_unlock: str | None = None
+    quick_compression: str | None = None  # a statement that holds for the transaction
     plans_by_transaction = False  # whether `begin` also steers the planner
     has_arrays = False
     has_returning = True
@@ -99,6 +100,11 @@ class Dialect:
 class PostgreSQL(Dialect):
     name = "postgresql"
     migration_lock = "SELECT 1 FROM pg_advisory_xact_lock(hashtext('taskq_migrations'))"
+    # The default method takes two thirds of the time of a fire with a large payload.
+    quick_compression = (
+        "SELECT set_config(name, 'lz4', true) FROM pg_settings"
+        " WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals)"
+    )
     plans_by_transaction = has_arrays = True
     table_exists = (
         "SELECT 1 WHERE to_regclass(concat_ws('.', quote_ident(CAST(:schema AS text)),"

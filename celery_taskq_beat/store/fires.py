@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from sqlalchemy import Executable, bindparam, or_, select
 
 from celery_taskq_beat.model import SEND_LEASE, FireState, NewFire
-from celery_taskq_beat.store.bulk import insert_rows, update_rows
+from celery_taskq_beat.store.bulk import compress_quickly, insert_rows, update_rows
 from celery_taskq_beat.store.link import Link
 from celery_taskq_beat.store.load import unindexed_state
 from celery_taskq_beat.store.queries import (
@@ -24,6 +24,8 @@ _still_unsent = unindexed_state == "unsent"
 def insert(link: Link, new: Sequence[NewFire], now: datetime, sender: str | None) -> None:
     """The sender takes the lease on copy 1. With none, the first beat to look sends it."""
     lease = {"copy": 1, "seen_at": now} if sender else {"copy": 0, "seen_at": now - SEND_LEASE}
+    if sender:
+        compress_quickly(link, NewFire._fields, new)
     insert_rows(
         link, _INSERT, NewFire._fields, new, state="unsent", created_at=now, sender=sender, **lease
     )

@@ -33,7 +33,7 @@ _in_use = and_(not_(schedules.c.retired), schedules.c.disabled_by.is_(None))
 STATES: dict[ScheduleState, ColumnElement[bool]] = {
     "enabled": schedules.c.due_at.is_not(None),
     "disabled": and_(not_(schedules.c.retired), schedules.c.disabled_by.is_not(None)),
-    "retired": schedules.c.retired.is_(True),
+    "retired": and_(schedules.c.due_at.is_(None), schedules.c.retired),  # The first has an index.
     "finished": and_(_in_use, schedules.c.due_at.is_(None)),
 }
 

@@ -19,8 +19,9 @@ if TYPE_CHECKING:
     from alembic.config import Config
 
 # Revisions are numbered, so that code can place one that it has never seen.
-HEAD = "0002"
+HEAD = "0003"
 VERSION_TABLE = "taskq_version"
+_UPGRADE_SECONDS = 600  # for one statement, which may index a large table
 MIGRATE = "`celery -A proj taskq migrate up`"
 
 
@@ -72,7 +73,8 @@ def migrate(database: Database) -> SchemaState:
     """Brings the store up to date, safely beside others that do. Returns what it found."""
     found = inspect(database)
     if found.verdict in ("missing", "behind"):
-        _upgrade(database)
+        with closing(database.with_timeout(_UPGRADE_SECONDS)) as patient:
+            _upgrade(patient)
     else:
         found.require_ready(str(database))
     return found

@@ -135,6 +135,7 @@ once = Table(
     UniqueConstraint("run_key", name="taskq_once_run_key"),
     Index("taskq_once_due", "due_at", "id"),
     Index("taskq_once_run_at", "run_at", "id"),
+    Index("taskq_once_actor", "actor", "run_at", "id"),
     sqlite_autoincrement=True,
 )
 

@@ -78,6 +78,6 @@ class Reporter:
                 from celery_taskq_beat.telemetry.gauges import STORE_TIMEOUT, Gauges
 
                 # On a pool of their own, a scrape takes nothing from the tick, and gives up sooner.
-                own = self._runtime.new_database(STORE_TIMEOUT)
+                own = self._runtime.database.with_timeout(STORE_TIMEOUT)
                 self._gauges = Gauges(own, self._runtime.monotonic)
             self._gauges.offer_to(provider)

@@ -21,11 +21,11 @@ class StoreBusy(StoreUnavailable):
 
 class Access:
     def __init__(self, runtime: Runtime, timeout: float = TIMEOUT_SECONDS) -> None:
-        self.database = runtime.new_database(timeout)
+        self.database = runtime.database.with_timeout(timeout)
         # The server leaves calls unanswered, so each try costs a wait.
         self.is_silent = False
         self._timeout = timeout
-        self._spare = runtime.new_database(timeout)
+        self._spare = runtime.database.with_timeout(timeout)
         self._probing = threading.Lock()
         self._probed_at = float("-inf")
         self._inode: int | None = None
