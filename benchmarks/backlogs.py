@@ -21,7 +21,7 @@ from tests.support.databases import execute
 SIZES = {"slots": 30 * 86400 // 5, "payloads": 200, "old_fires": 1_000_000}
 STEP = timedelta(seconds=5)
 PAYLOAD_BYTES = 1_040_000
-PATIENCE = 40  # seconds, after which the rate so far counts
+PATIENCE = 120  # seconds, after which the rate so far counts
 ON_TIME = 500  # milliseconds
 
 

@@ -1,31 +1,42 @@
 """Every call, command and page on each database, at a usual size and at ten times that."""
 
 import asyncio
+import re
 import statistics
 import sys
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 from typing import NamedTuple
 
 from cryptography.fernet import Fernet
-from sqlalchemy import String, case, cast, literal, select
+from sqlalchemy import String, case, cast, create_engine, literal, select
 
 import celery_taskq_beat
 from benchmarks import pages
-from benchmarks.harness.repertoire import command, time_calls, time_commands
+from benchmarks.harness.repertoire import (
+    command,
+    time_actors,
+    time_buttons,
+    time_calls,
+    time_commands,
+    time_in_transactions,
+)
 from benchmarks.harness.report import Figure, main, progress
 from benchmarks.harness.rows import schedules_due
 from benchmarks.harness.stage import seconds_of, stage
 from celery_taskq_beat import aio, create_schedules, list_fires
 from celery_taskq_beat.ids import id_floor
 from celery_taskq_beat.runtime import Runtime
+from celery_taskq_beat.store.database import parse_url
 from celery_taskq_beat.store.tables import fires, once, schedules
 from tests.support.databases import DATABASES, execute
 
 SIZES = {"usual": 2_000, "due": 10_000}
 EACH = 10  # one-offs, and fires, to a schedule
 FLAT, LINEAR = 3, 15  # the most growth that passes, for ten times the rows
+SEARCHES = r"every schedule|tag=|able --tag|delete --tag|source="  # which no index serves
 ANALYZE = {
     "postgresql": "VACUUM ANALYZE",
     "mysql": "ANALYZE TABLE taskq_schedules, taskq_once, taskq_fires",
@@ -64,7 +75,7 @@ def _compare(options, time_all, size, limit):
             growths[name].append(Growth(seconds / small[name], database, seconds))
     for name, each in sorted(growths.items(), key=lambda item: max(item[1]), reverse=True):
         note = "  ".join(f"{it.database} {it.seconds * 1000:.1f} ms {it.ratio:.1f}x" for it in each)
-        most = LINEAR if "every schedule" in name else limit
+        most = LINEAR if re.search(SEARCHES, name) else limit
         yield Figure(name, max(each).ratio, "x", at_most=most, note=note)
 
 
@@ -83,6 +94,8 @@ def _single_calls(options, database, sizes):
 
 
 def _timer(on, note, runner):
+    engine = create_engine(parse_url(on.url))
+    on.closing(SimpleNamespace(close=engine.dispose))
     readings = pages.readings(on, note.app)
     failed = iter([fire.id for fire in list_fires(state="failed", limit=1000, app=note.app)])
 
@@ -91,6 +104,9 @@ def _timer(on, note, runner):
         return {
             **{f"aio {name}": seconds for name, seconds in awaited.items()},
             **time_calls(celery_taskq_beat, runner, note, next(failed)),
+            **time_in_transactions(engine, note),
+            **time_actors(note.app),
+            **time_buttons(note, next(failed)),
             **time_commands(note.app, next(failed)),
             **{f"page: {name}": seconds_of(read) for name, read in readings.items()},
         }

@@ -2,14 +2,26 @@
 
 import shlex
 from collections.abc import AsyncIterator, Coroutine, Iterator
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from itertools import islice
 
 from celery.bin.celery import celery
 from click.testing import CliRunner
 
 from benchmarks.harness.stage import seconds_of
-from celery_taskq_beat import CronScheduleSpec, OneOff
+from celery_taskq_beat import (
+    Actor,
+    CronScheduleSpec,
+    OneOff,
+    SingletonCollision,
+    cancel_scheduled,
+    create_schedule,
+    schedule_once,
+)
+from celery_taskq_beat.admin import asgi_app
+from tests.admin.client import Operator, client_of
 
 PAGE = 20
 LATER = datetime.now(UTC) + timedelta(days=365)
@@ -78,6 +90,60 @@ def time_calls(api, runner, note, failed_id):
     return seconds
 
 
+def time_in_transactions(engine, note):
+    """The calls that users most often make with `connection=`."""
+
+    def in_one(call, *args, **kwargs):
+        with engine.begin() as connection:
+            call(*args, app=note.app, connection=connection, **kwargs)
+
+    calls = {
+        "schedule_once": partial(in_one, schedule_once, note, run_at=LATER, run_key="timed"),
+        "cancel_scheduled": partial(in_one, cancel_scheduled, "timed"),
+        "create_schedule": partial(in_one, create_schedule, note, 60, name="joined", replace=True),
+    }
+    return {f"{name} connection=": seconds_of(call) for name, call in calls.items()}
+
+
+def time_actors(app):
+    """`delay` under each rule. After the first round, a singleton's is refused."""
+    rules = {"singleton": True, "max_pending": 1000, "unique_for": 3600}
+    seconds = {}
+    for rule, value in rules.items():
+        task = app.task(name=rule, base=Actor, shared=False, **{rule: value})(_nothing)
+        seconds[f"Actor with {rule}"] = seconds_of(_call_unless_refused, task)
+    return seconds
+
+
+def _nothing():
+    pass
+
+
+def _call_unless_refused(task):
+    with suppress(SingletonCollision):
+        task.apply_async(identity_key="timed")
+
+
+def time_buttons(note, failed_id):
+    """Each of the admin pages' actions, with the page that follows it."""
+    handle = create_schedule(note, "0 * * * *", name="clicked")
+    schedule_once(note, run_at=LATER, run_key="clicked")
+    pages = dict.fromkeys(("skip", "run", "disable", "enable"), f"/schedules/{handle.id}")
+    pages |= {"resend": f"/fires/{failed_id}", "cancel": "/once?key=clicked"}
+    seconds = {}
+    with client_of(asgi_app(note.app, authorize=lambda _: True, actions=True)) as client:
+        operator = Operator(client)
+
+        def click(form):
+            if (page := operator.submit(form)).status != 200:
+                raise RuntimeError(f"{form.action} gave {page.status}: {page.text}")
+
+        for verb, path in pages.items():
+            seconds[f"button: {verb}"] = seconds_of(click, operator.open(path).form(verb))
+    handle.delete()
+    return seconds
+
+
 def _finish(runner, result):
     """Awaits what needs it, and reads the start of a listing."""
     if isinstance(result, AsyncIterator):
@@ -106,6 +172,8 @@ def time_commands(app, failed_id):
         "backfill note 2020-01-01 2020-01-02 --name timed --no-wait",
         "backfill note --cancel --name timed",
         "delete note --name timed",
+        "create note '0 * * * *' --name timed --tag timed",
+        "delete --tag timed --yes",
         "list unused",
         "list --state retired",
         "history",
