@@ -138,7 +138,8 @@ def late_one_off_actors(link: Link, cutoff: datetime, without_actors: Collection
 
 
 def blocked_one_offs(link: Link, cutoff: datetime, actors: Collection[str]) -> Count:
-    return _find(link, once.c.due_at, once.c.due_at <= cutoff, once.c.actor.in_(actors)).total
+    is_theirs = once.c.actor.in_(actors).is_(True)  # hides an index that has future ones too
+    return _find(link, once.c.due_at, once.c.due_at <= cutoff, is_theirs).total
 
 
 def postponed_one_offs(link: Link, cutoff: datetime, latest_retry: datetime) -> Count:

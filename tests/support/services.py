@@ -30,7 +30,7 @@ def admin_url_of(service):
 
 
 def is_behind_a_pooler(service):
-    return admin_url_of(service) != url_of(service)
+    return service == "postgresql" and admin_url_of(service) != url_of(service)
 
 
 def address_of(url):
