@@ -86,8 +86,10 @@ def attempt_of(
             return None
     except (KeyError, TypeError, ValueError):
         return None
-    is_repeat = is_redelivered or (copy > 1 and not retries)  # Only the winning copy retries.
-    doubt: Doubt | None = "repeat" if is_repeat else headers.get(POSTPONED) or None
+    mark = headers.get(POSTPONED) or None
+    is_later_copy = copy > 1 and not retries  # Only the winning copy retries.
+    is_repeat = is_redelivered or is_later_copy or mark not in (None, "behind")
+    doubt: Doubt | None = "repeat" if is_repeat else mark
     return Attempt(headers[FIRE], copy, retries, secrets.token_hex(16), member, doubt)
 
 

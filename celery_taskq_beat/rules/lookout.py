@@ -12,43 +12,56 @@ from celery_taskq_beat.model import RUN_RENEWAL
 # A run that began unclaimed is claimed at its first renewal, which is at most two rounds away.
 CALM_SECONDS = 2 * RUN_RENEWAL.total_seconds() + 2
 _LOOK_EVERY = 0.5
-_LOOK_HOLDS = 2 * _LOOK_EVERY
+_LONGEST_GAP = 2 * _LOOK_EVERY  # that counts as watched
+_ANSWER_HOLDS = 3
 _LINGER = 30  # Repeats come in groups, and the later ones need not wait again.
 
 
 class Lookout:
-    """Times are monotonic seconds."""
+    """It watches until each repeat has started, however long that waits for the pool.
+
+    Times are monotonic seconds.
+    """
 
     def __init__(self) -> None:
+        self._watch_from: dict[str, float] = {}  # by attempt
         self._calm: float | None = None
-        self._asked_at = self._looked_at = self._clear_at = -math.inf
+        self._released_at = self._looked_at = -math.inf
         self._caught_up_at: datetime | None = None
 
-    def expect_repeat(self, now: float) -> float:
-        """Gives the seconds for which to hold it, if nothing goes wrong meanwhile."""
-        if not self._is_wanted(now):
+    def expect(self, token: str, now: float, eta_in: float = 0) -> float:
+        """Gives the seconds for which to hold the repeat, if nothing goes wrong meanwhile."""
+        self._watch_from[token] = now + eta_in - 2 * CALM_SECONDS
+        if self._is_clear(now):
+            return 0
+        return max(0, CALM_SECONDS - (self._calm or 0)) + _LONGEST_GAP
+
+    def release(self, token: str, now: float) -> bool:
+        """Whether the repeat, whose turn has come, may claim its fire."""
+        self._released_at = now
+        self._watch_from.pop(token, None)
+        return self._is_clear(now)
+
+    def forget_all(self) -> None:
+        self._watch_from.clear()
+
+    def wants_look(self, now: float) -> bool:
+        if now < self._looked_at + _LOOK_EVERY:
+            return False
+        watch_from = min(self._watch_from.copy().values(), default=math.inf)
+        if now < watch_from and now >= self._released_at + _LINGER:
             self._calm = None
-        self._asked_at = now
-        return 0 if self.clears(now) else max(0, CALM_SECONDS - (self._calm or 0)) + _LOOK_HOLDS
-
-    def clears(self, arrived_at: float) -> bool:
-        return self._clear_at >= arrived_at - _LOOK_HOLDS
-
-    def is_due(self, now: float) -> bool:
-        return self._is_wanted(now) and now >= self._looked_at + _LOOK_EVERY
+            return False
+        return True
 
     def note_answer(self, now: float, caught_up_at: datetime | None) -> None:
         """`caught_up_at` moves for as long as any worker is recording runs after an outage."""
-        if caught_up_at != self._caught_up_at:
-            self.note_outage()
-        watched = min(now - self._looked_at, _LOOK_HOLDS)  # A longer gap may hide an outage.
-        self._calm = 0 if self._calm is None else self._calm + watched
+        calm = self._calm if caught_up_at == self._caught_up_at else None
+        self._calm = 0 if calm is None else calm + min(now - self._looked_at, _LONGEST_GAP)
         self._looked_at, self._caught_up_at = now, caught_up_at
-        if self._calm >= CALM_SECONDS:
-            self._clear_at = now
 
-    def note_outage(self) -> None:
-        self._calm, self._clear_at = None, -math.inf
+    def note_outage(self, now: float) -> None:
+        self._calm, self._looked_at = None, now
 
-    def _is_wanted(self, now: float) -> bool:
-        return now < self._asked_at + _LINGER or not self.clears(self._asked_at)
+    def _is_clear(self, now: float) -> bool:
+        return (self._calm or 0) >= CALM_SECONDS and now <= self._looked_at + _ANSWER_HOLDS

@@ -56,17 +56,18 @@ class Delivery:
         request.terminate = self._terminate
         request.send_event = self._send_event
         request.execute_using_pool = self._execute_using_pool
-        runtime = keeper.guard.runtime
-        self._arrived_at = runtime.monotonic()
-        self._is_repeat = attempt.doubt == "repeat" and runtime.is_shared
-        if self._is_repeat and (hold := keeper.lookout.expect_repeat(self._arrived_at)):
-            # As an eta, it keeps its place in the broker and takes none in the pool.
-            until = datetime.now(UTC) + timedelta(seconds=hold)
-            request._eta = max(request.eta or until, until)
+        self._monotonic = keeper.guard.runtime.monotonic
+        self._is_repeat = attempt.doubt == "repeat" and keeper.guard.runtime.is_shared
+        if self._is_repeat:
+            self._hold_back()
 
-    @property
-    def _is_unsettled(self) -> bool:
-        return self._is_repeat and not self._keeper.lookout.clears(self._arrived_at)
+    def _hold_back(self) -> None:
+        """As an eta, it keeps its place in the broker and takes none in the pool."""
+        request, now = self._request, datetime.now(UTC)
+        eta_in = (request.eta - now).total_seconds() if request.eta else 0
+        hold = self._keeper.lookout.expect(self._attempt.token, self._monotonic(), eta_in)
+        if hold > max(eta_in, 0):
+            request._eta = now + timedelta(seconds=hold)
 
     def _has_expired(self) -> bool:
         """Celery's own would revoke the task id, which the winner's retries share."""
@@ -105,14 +106,6 @@ class Delivery:
             options["timeout"] or pool.options.get("timeout"),
         )
         limit = min(filter(None, limits), default=None)
-        job = Job(
-            self._consumer.hostname,
-            self._attempt,
-            self._refusal,
-            self._keeper.store_is_silent,
-            self._is_unsettled,
-            limit,
-        )
         options |= {
             "accept_callback": self._on_accepted,
             "callback": self._on_report,
@@ -120,25 +113,30 @@ class Delivery:
             "timeout_callback": self._on_timeout,
         }
         if not has_processes(pool):
-            return pool.apply_async(self._execute_here, args=(job, trace, *args), **options)
-        result = pool.apply_async(execute, args=(job, trace, *args), **options)
+            return pool.apply_async(self._execute_here, args=(limit, trace, *args), **options)
+        result = pool.apply_async(execute, args=(self._job(limit), trace, *args), **options)
         if result is not None:
             result.discard = partial(self._on_discard, weakref.proxy(result))
         return result
+
+    def _job(self, time_limit: float | None) -> Job:
+        """Made when its turn has come, so that what it says of the store is fresh."""
+        keeper, attempt = self._keeper, self._attempt
+        must_wait = self._is_repeat and not keeper.lookout.release(attempt.token, self._monotonic())
+        worker = self._consumer.hostname
+        return Job(worker, attempt, self._refusal, keeper.store_is_silent, must_wait, time_limit)
 
     def _on_discard(self, result: Any) -> None:
         """Without its broker, Celery forgets jobs not yet accepted. One that was written runs."""
         if result._write_to and result._write_to._is_alive():
             self._keeper.hold(self._attempt)
         else:
+            self._keeper.let_go(self._attempt)
             ApplyResult.discard(result)
 
-    def _execute_here(self, job: Job, *args: Any) -> Report:
+    def _execute_here(self, time_limit: float | None, *args: Any) -> Report:
         try:
-            # It may have waited in the pool's queue since `job` was made.
-            is_silent = self._keeper.store_is_silent
-            job = job._replace(skips_store=is_silent, is_unsettled=self._is_unsettled)
-            return execute(job, *args)
+            return execute(self._job(time_limit), *args)
         except Exception as error:  # These pools call nobody back.
             self._settle_after(error)
             raise

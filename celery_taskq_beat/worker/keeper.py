@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections import deque
+from contextlib import suppress
 from typing import Any
 
 from celery_taskq_beat.errors import StoreUnavailable
@@ -41,11 +42,14 @@ class Keeper:
         self._recording: Attempt | None = None
         self._renew_at = 0.0
         self._is_catching_up = False
-        self._has_met_strangers = False
+        self._has_look_failed = self._has_met_strangers = False
         self._busy = threading.RLock()
 
     def hold(self, attempt: Attempt) -> None:
         self._held[attempt.token] = attempt
+
+    def let_go(self, attempt: Attempt) -> None:
+        self._held.pop(attempt.token, None)
 
     @property
     def store_is_silent(self) -> bool:
@@ -54,16 +58,16 @@ class Keeper:
 
     def take_over(self, attempt: Attempt, report: Report) -> None:
         """The pool is done with the attempt."""
-        self._held.pop(attempt.token, None)
+        self.let_go(attempt)
         if report.store_is_silent:
             self.guard.access.is_silent = True
         if report.verdict == BLIND:
-            self.lookout.note_outage()
+            self.lookout.note_outage(self.guard.runtime.monotonic())
         if report.unrecorded:
             self.report(attempt, report.unrecorded)
 
     def report(self, attempt: Attempt, outcome: Outcome) -> None:
-        self._held.pop(attempt.token, None)
+        self.let_go(attempt)
         self._reports.append((attempt, outcome._replace(finished_at=self.guard.now())))
 
     def start(self, *, forks: bool) -> None:
@@ -88,7 +92,7 @@ class Keeper:
                 logger.warning("Fires run unguarded for now. %s", printable(error))
             self._is_catching_up = True
             self._held_before, self._renew_at = set(self._held.copy()), 0.0
-            self.lookout.note_outage()
+            self.lookout.note_outage(self.guard.runtime.monotonic())
             raise
         if self._is_catching_up and not self._reports:
             self._is_catching_up = False
@@ -100,11 +104,26 @@ class Keeper:
             raise StoreUnavailable(f"The store at {guard.access.database} does not answer.")
         if monotonic() >= self._renew_at:
             self._renew()
-        if self.lookout.is_due(monotonic()):
-            caught_up_at = guard.last_catching_up()
-            self.lookout.note_answer(monotonic(), caught_up_at)
+        if self.lookout.wants_look(monotonic()):
+            self._look()
         if self._reports:
             self._record()
+
+    def _look(self) -> None:
+        """A failure here, as on a store that is not migrated yet, holds up only the repeats."""
+        monotonic = self.guard.runtime.monotonic
+        try:
+            caught_up_at = self.guard.last_catching_up()
+        except StoreBusy:
+            return
+        except StoreUnavailable as error:
+            if not self._has_look_failed:
+                logger.warning("Messages that may be repeats wait. %s", printable(error))
+            self._has_look_failed = True
+            self.lookout.note_outage(monotonic())
+        else:
+            self._has_look_failed = False
+            self.lookout.note_answer(monotonic(), caught_up_at)
 
     def _renew(self) -> None:
         # A run that is younger than one round has lease enough, and so costs no statement.
@@ -112,7 +131,8 @@ class Keeper:
         if due := [attempt for token, attempt in held.items() if token in self._held_before]:
             self.guard.renew(due)
         if self._is_catching_up:
-            self.guard.note_catching_up()
+            with suppress(StoreUnavailable):  # It must not keep the runs from being recorded.
+                self.guard.note_catching_up()
         self._held_before = set(held)
         self._renew_at = self.guard.runtime.monotonic() + RUN_RENEWAL.total_seconds()
         while self._unknown:

@@ -65,6 +65,8 @@ class GuardStep(bootsteps.Step):
 
     def _update_strategies(self, original: Callable[[], None]) -> None:
         original()
+        if "_reception" in vars(self):  # After a lost connection, the broker has them again.
+            self._reception.keeper.lookout.forget_all()
         strategies = self._consumer.strategies
         for name in self._consumer.app.tasks:
             strategies[name] = self._diverting(name, strategies[name])

@@ -261,19 +261,33 @@ def test_a_worker_that_is_catching_up_holds_back_the_repeats_of_all(world):
         slow.report(delivery(fire), SUCCEEDED)
     with refusing(world.guard), pytest.raises(StoreUnavailable):
         slow.step()
-    watching.lookout.expect_repeat(0)
 
-    while not watching.lookout.clears(0):
+    while not watching.lookout.release("a repeat", world.clock.monotonic()):
         assert world.clock.monotonic() < 60
         slow.step(), watching.step()
         world.clock.advance(0.5)
     assert {world.state(fire) for fire in fires} == {"succeeded"}
 
 
+def test_a_store_that_is_not_migrated_holds_up_only_the_repeats(world, caplog):
+    keeper, fire = Keeper(world.guard), world.add()
+    keeper.report(world.running(fire), SUCCEEDED)
+    with refusing(world.guard), pytest.raises(StoreUnavailable):
+        keeper.step()
+    keeper.lookout.expect("a repeat", 0)
+    with refusing(world.guard, "taskq_catching_up"):
+        for _ in range(20):
+            world.clock.advance(1)
+            keeper.step()
+    assert (world.state(fire), keeper.lookout.release("a repeat", 20)) == ("succeeded", False)
+    assert caplog.text.count("may be repeats wait") == 1
+
+
 @contextmanager
-def refusing(guard):
-    def refuse(*_):
-        raise OperationalError(None, None, OSError("refused"))
+def refusing(guard, table=""):
+    def refuse(_connection, _cursor, statement, *_):
+        if table in statement:
+            raise OperationalError(None, None, OSError("refused"))
 
     event.listen(guard.access.database.engine, "before_cursor_execute", refuse)
     yield
