@@ -136,6 +136,7 @@ def test_a_copy_that_waited_for_the_pool_is_judged_when_its_turn_comes(site, bro
     store_proxy.refuse()
     site.open("first is free")
     site.started(fire)
+    second.wait_for_log("may be repeats wait")  # Its next look comes within half a second.
     store_proxy.resume()
     site.open("second is free")
 
