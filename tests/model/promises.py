@@ -112,7 +112,7 @@ class Promises:
         for earlier in self.runs:
             other = earlier.message
             if self._work_of(other) == self._work_of(message):
-                self.require(_may_follow(earlier, message), "twice", other, message)
+                self.require(_may_follow(earlier, run), "twice", other, message)
             elif self._key_of(message) and self._key_of(message) == self._key_of(other):
                 self.require(self._gave_up(other.fire), "key used twice", other, message)
             if earlier.ending is None and not (earlier.is_cut_off or run.is_cut_off):
@@ -188,9 +188,12 @@ class Promises:
         return timeline and one.schedule_id == other.schedule_id and timeline.overlap != "allow"
 
 
-def _may_follow(earlier, message):
-    """Only the copy that won runs again: as its retry, or redelivered after its worker's end."""
-    before = earlier.message
+def _may_follow(earlier, run):
+    """Only the copy that won runs again: as its retry, or redelivered after its worker's end.
+
+    A worker that froze for a whole lease just after its claim starts after its own redelivery.
+    """
+    before, message = earlier.message, run.message
     if (before.fire.id, before.copy) != (message.fire.id, message.copy):
         return False
-    return message.retries > before.retries or earlier.is_cut_off
+    return message.retries > before.retries or earlier.is_cut_off or run.is_cut_off
