@@ -29,17 +29,11 @@ class Guard:
 
     def start(self, attempt: Attempt) -> Verdict:
         """Claims the attempt, and says run, drop, wait or revoke, whatever the store does."""
-        try:
-            return self.access.call(partial(self._start, attempt))
-        except StoreUnavailable as error:
-            return self.without_store(attempt, error)
+        return self._decide(self._start, attempt)
 
     def screen(self, attempt: Attempt) -> Verdict:
         """Says drop or wait, for a repeat whose twin may have run unrecorded."""
-        try:
-            return self.access.call(partial(self._screen, attempt))
-        except StoreUnavailable as error:
-            return self.without_store(attempt, error)
+        return self._decide(self._screen, attempt)
 
     def without_store(self, attempt: Attempt, error: StoreUnavailable | None = None) -> Verdict:
         if isinstance(error, StoreBusy):
@@ -72,6 +66,12 @@ class Guard:
 
     def close(self) -> None:
         self.access.database.close()
+
+    def _decide(self, ask: Callable[[Attempt, Database], Verdict], attempt: Attempt) -> Verdict:
+        try:
+            return self.access.call(partial(ask, attempt))
+        except StoreUnavailable as error:
+            return self.without_store(attempt, error)
 
     def _start(self, attempt: Attempt, database: Database) -> Verdict:
         if not attempt.member:
