@@ -11,7 +11,7 @@ from celery_taskq_beat.ids import id_floor
 from celery_taskq_beat.model import Fire, FireState, Skip, Source
 from celery_taskq_beat.store.bulk import insert_rows
 from celery_taskq_beat.store.link import Link
-from celery_taskq_beat.store.queries import has_tag
+from celery_taskq_beat.store.queries import exceeds, has_tag
 from celery_taskq_beat.store.tables import fires, skips
 
 FIRE_COLUMNS = tuple(fires.c[field.name] for field in fields(Fire))
@@ -52,8 +52,7 @@ def _has_many_candidates(link: Link, given: dict[str, Any]) -> bool:
     indexed = [fires.c[name] == given[name] for name in ("actor", "state") if name in given]
     if not indexed or given.keys() & {"id", "schedule_id", "run_key"}:
         return False
-    beyond = select(fires.c.state).where(*indexed).offset(_FEW).limit(1)
-    return link.execute(beyond).first() is not None
+    return exceeds(link, select(fires.c.state).where(*indexed), _FEW)
 
 
 def add_skips(link: Link, skipped: Sequence[Skip], now: datetime) -> None:

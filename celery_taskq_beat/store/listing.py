@@ -8,7 +8,7 @@ from sqlalchemy import ColumnElement, Executable, and_, func, literal_column, nu
 from celery_taskq_beat.rows import ScheduleRow
 from celery_taskq_beat.store.columns import Exact
 from celery_taskq_beat.store.link import Link
-from celery_taskq_beat.store.queries import has_tag
+from celery_taskq_beat.store.queries import exceeds, has_tag
 from celery_taskq_beat.store.schedules import COLUMNS, STATES
 from celery_taskq_beat.store.tables import schedules
 
@@ -105,8 +105,7 @@ class _Search:
         return [ScheduleRow(*row) for row in self._link.execute(query, self._bound).all()]
 
     def _exceeds(self, query: Any, count: int) -> bool:
-        beyond = query.with_only_columns(_c.id).offset(count).limit(1)
-        return self._link.execute(beyond, self._bound).first() is not None
+        return exceeds(self._link, query.with_only_columns(_c.id), count, self._bound)
 
 
 def _parts_after(link: Link, after: Position | None) -> list[ColumnElement[bool]]:

@@ -7,7 +7,7 @@ from sqlalchemy import ColumnElement, Executable, Table, case, func, select
 
 from celery_taskq_beat.store.bulk import LIGHT_PAYLOAD, chunks
 from celery_taskq_beat.store.columns import Exact
-from celery_taskq_beat.store.link import Link
+from celery_taskq_beat.store.link import Link, Parameters
 
 # Payloads that are not light are read a few at a time, which bounds the memory that a batch takes.
 HEAVY_PER_PAGE = 8
@@ -66,6 +66,11 @@ def delete_among(link: Link, column: Any, keys: Sequence[Any]) -> int:
 
 def _delete(link: Link, table: Table, name: str) -> Executable:
     return link.dialect.delete_among(table, name, link.schema)
+
+
+def exceeds(link: Link, query: Any, count: int, bound: Parameters = None) -> bool:
+    """Whether `query` has more than `count` rows. It reads no further."""
+    return link.execute(query.offset(count).limit(1), bound).first() is not None
 
 
 def page_after(
