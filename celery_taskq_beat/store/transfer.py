@@ -21,7 +21,11 @@ RECEIPT = "taskq-import:"
 def replace_schedules(link: Link, changes: Sequence[tuple[ScheduleRow, ScheduleRow]]) -> None:
     """Gives each locked row all the fields of the row beside it, its count of runs included."""
     schedules.save(link, [new._replace(id=old.id) for old, new in changes])
-    added_runs = [(old.id, new.run_count - old.run_count) for old, new in changes]
+    added_runs = [
+        (old.id, new.run_count - old.run_count)
+        for old, new in changes
+        if new.run_count != old.run_count
+    ]
     update_rows(link, tables.schedules, ("id", "run_count"), added_runs)
 
 
