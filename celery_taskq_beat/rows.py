@@ -1,70 +1,65 @@
 """Schedules and one-offs as the store keeps them. The fields are columns."""
 
+from collections import namedtuple
 from datetime import datetime
-from typing import NamedTuple
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar, dataclass_transform
 
-from celery_taskq_beat.model import (
-    CatchUp,
-    DisabledBy,
-    DstStrategy,
-    Kind,
-    Overlap,
-    Owner,
-    ScheduleState,
-)
+from celery_taskq_beat.model import DisabledBy, Kind, Owner, ScheduleState
+from celery_taskq_beat.options import STORED_OPTIONS, StoredOptions
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+    from typing import Self
 
 # The `payload_factory` of an entry with `BeatLazyFunc` arguments, which only its beat can evaluate.
 LAZY_ARGUMENTS = "celery.beat.BeatLazyFunc"
 
 Identity = tuple[str, str]
+Row = TypeVar("Row")
 
 
-class Definition(NamedTuple):
-    """The part of a schedule that users give."""
+@dataclass_transform(kw_only_default=True, frozen_default=True)
+def _named_tuple(cls: type[Row]) -> type[Row]:
+    """Makes a named tuple that also has the fields of its base, which `NamedTuple` cannot do.
+
+    Beat builds rows by the ten thousand, and a frozen dataclass takes far longer to build.
+    """
+    own = vars(cls)
+    names = [*cls.__annotations__, *cls._fields]  # type: ignore[attr-defined]
+    names.sort(key=lambda name: name in own)  # Those with a default must come last.
+    base = namedtuple(cls.__name__, names, defaults=[own[n] for n in names if n in own])  # type: ignore[misc]
+    methods = {n: own[n] for n in own if n not in (*names, "__dict__", "__weakref__")}
+    return type(cls.__name__, (base,), {**methods, "__slots__": ()})
+
+
+class _OptionColumns(StoredOptions[float, tuple[str, ...], str, str]):
+    """Durations are seconds."""
+
+    _fields: ClassVar[tuple[str, ...]] = tuple(STORED_OPTIONS)
+
+    if TYPE_CHECKING:
+
+        @classmethod
+        def _make(cls, values: Iterable[Any]) -> Self: ...
+        def _replace(self, **changes: Any) -> Self: ...
+        def _asdict(self) -> dict[str, Any]: ...
+
+
+@_named_tuple
+class Definition(_OptionColumns):
+    """The part of a schedule that users give: its options, and these."""
 
     actor: str
-    name: str
     kind: Kind
     expression: str
-    timezone: str
-    dst_strategy: DstStrategy
-    start_at: datetime | None
-    end_at: datetime | None
-    exclude: tuple[str, ...]
-    catch_up: CatchUp
-    catch_up_window: float
-    jitter: float
-    max_runs: int | None
-    overlap: Overlap
-    identity_key: str | None
-    payload_factory: str | None
     payload: bytes
-    tags: tuple[str, ...]
-    description: str | None
 
 
-class ScheduleRow(NamedTuple):
-    """It starts with the fields of `Definition`, in their order."""
+@_named_tuple
+class ScheduleRow(Definition):
+    """A definition, and the schedule's state."""
 
-    actor: str
-    name: str
-    kind: Kind
-    expression: str
-    timezone: str
-    dst_strategy: DstStrategy
-    start_at: datetime | None
-    end_at: datetime | None
-    exclude: tuple[str, ...]
-    catch_up: CatchUp
-    catch_up_window: float
-    jitter: float
-    max_runs: int | None
-    overlap: Overlap
-    identity_key: str | None
-    payload_factory: str | None
-    payload: bytes
-    tags: tuple[str, ...]
-    description: str | None
     created_at: datetime
     updated_at: datetime
     owner: Owner = "operator"
@@ -88,13 +83,17 @@ class ScheduleRow(NamedTuple):
     backfill_of: int | None = None
     backfill_end: datetime | None = None
 
+    @classmethod
+    def new(cls, definition: Definition, now: datetime, **state: Any) -> "ScheduleRow":
+        return cls(**definition._asdict(), created_at=now, updated_at=now, **state)
+
     @property
     def identity(self) -> Identity:
         return (self.actor, self.name)
 
     @property
     def definition(self) -> Definition:
-        return Definition._make(self[: len(Definition._fields)])
+        return Definition._make(_definition_fields(self))
 
     @property
     def schedule_id(self) -> int:
@@ -109,8 +108,11 @@ class ScheduleRow(NamedTuple):
         return "enabled" if self.due_at else "finished"
 
 
+_definition_fields = attrgetter(*Definition._fields)
+
+
 class Progress(NamedTuple):
-    """What a claim writes on a schedule. A backfill takes the fields up to `deferred_at`."""
+    """What a claim writes on a schedule. A backfill takes the fields that it has columns for."""
 
     id: int
     version: int  # added to the stored one

@@ -1,18 +1,19 @@
-"""A schedule as users describe it. Every schedule option is defined here, once."""
+"""A schedule as users describe it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, fields
-from datetime import datetime, timedelta
+from dataclasses import dataclass, field
+from datetime import timedelta
 from functools import partial
-from typing import Any, Self, get_args
+from typing import Any, Self
 
 from celery_taskq_beat import values
 from celery_taskq_beat.errors import InvalidInput, nearest, quoted
-from celery_taskq_beat.model import CatchUp, DstStrategy, Kind, Overlap, Owner
+from celery_taskq_beat.model import Kind
+from celery_taskq_beat.options import OPTIONS, Input, Option, OtherOptions, StoredOptions
 from celery_taskq_beat.rules.when import read_exclude, read_timezone, read_when
 
 _RENAMED = {"kwargs": "static_payload", "tz": "timezone", "factory": "payload_factory"}
-_NEEDS_STORED_TIMING = ("jitter", "start_at", "end_at", "exclude")
+_NEEDS_STORED_TIMING = [name for name, option in OPTIONS.items() if option.needs_stored_timing]
 
 
 def as_payload(name: str, value: Any) -> dict[str, Any]:
@@ -52,16 +53,35 @@ def _factory_path(name: str, value: Any) -> str:
     return path
 
 
-def _option(default: Any, read: Callable[[str, Any], Any], about: str) -> Any:
-    return field(default=default, metadata={"read": read, "about": about})
+_READ_BY_INPUT: dict[Input, Callable[[str, Any], Any]] = {
+    "name": partial(values.text, limit=values.MAX_NAME_LENGTH),
+    "key": values.key,
+    "text": values.text,
+    "flag": values.flag,
+    "count": partial(values.count, least=1),
+    "duration": values.duration,
+    "period": values.period,
+    "instant": values.instant,
+    "zone": lambda _, given: read_timezone(given),
+    "function": _factory_path,
+    "tags": lambda _, given: values.tags(given),
+    "exclusions": lambda _, given: read_exclude(given),
+    "list": as_arguments,
+    "mapping": as_payload,
+}
 
 
-def _one_of(choices: object) -> Callable[[str, Any], str]:
-    return partial(values.choice, choices=get_args(choices))
+def reader_of(option: Option) -> Callable[[str, Any], Any]:
+    """The function that checks and tidies a value, given the option's name and that value."""
+    if option.input == "choice":
+        return partial(values.choice, choices=option.choices)
+    return _READ_BY_INPUT[option.input]
 
 
 @dataclass(frozen=True, repr=False)
-class CronScheduleSpec:
+class CronScheduleSpec(
+    OtherOptions, StoredOptions[timedelta | float, Sequence[Any], Any, Callable[..., Any]]
+):
     """A schedule's description, checked and tidied when it is made. Making one does no I/O.
 
     `cron_expr` is a cron string, seconds or a `timedelta`, Celery's `crontab` or `schedule`, or
@@ -70,39 +90,6 @@ class CronScheduleSpec:
 
     actor: Any
     cron_expr: Any
-    _: KW_ONLY
-    name: str = _option(
-        "", partial(values.text, limit=values.MAX_NAME_LENGTH), "With the actor, the identity."
-    )
-    args: Sequence[Any] = _option((), as_arguments, "The task's positional arguments.")
-    options: Mapping[str, Any] | None = _option(None, as_payload, "Options for apply_async.")
-    static_payload: Any = _option(None, as_payload, "The task's keyword arguments.")
-    payload_factory: str | Callable[..., Any] | None = _option(
-        None, _factory_path, "Dotted path of a function that makes the keyword arguments."
-    )
-    timezone: Any = _option(None, lambda _, zone: read_timezone(zone), "IANA zone name.")
-    dst_strategy: DstStrategy = _option(
-        "auto", _one_of(DstStrategy), "Which pass fires when clocks go back."
-    )
-    catch_up: CatchUp = _option("all", _one_of(CatchUp), "Which missed slots fire.")
-    catch_up_window: timedelta | float = _option(
-        timedelta(hours=1), values.period, "How far back missed slots fire, and failures retry."
-    )
-    enabled: bool = _option(True, values.flag, "Whether it fires.")
-    owner: Owner | None = _option(None, _one_of(Owner), "Who may change it.")
-    identity_key: str | None = _option(None, values.key, "The key that unique_for counts by.")
-    overlap: Overlap = _option(
-        "allow", _one_of(Overlap), "What a slot does while the previous fire is unfinished."
-    )
-    jitter: timedelta | float = _option(timedelta(), values.duration, "The longest added delay.")
-    start_at: datetime | None = _option(None, values.instant, "No slot is earlier.")
-    end_at: datetime | None = _option(None, values.instant, "No slot is later.")
-    max_runs: int | None = _option(None, partial(values.count, least=1), "How often it may fire.")
-    exclude: Sequence[Any] = _option(
-        (), lambda _, given: read_exclude(given), "Local dates and cron expressions to leave out."
-    )
-    tags: Sequence[str] = _option((), lambda _, given: values.tags(given), "Labels for filters.")
-    description: str | None = _option(None, values.text, "A note for people.")
     kind: Kind = field(init=False)
     expression: str = field(init=False)
 
@@ -123,7 +110,7 @@ class CronScheduleSpec:
                 f"end_at {self.end_at} is before start_at {self.start_at}. Swap them."
             )
         for name in _NEEDS_STORED_TIMING if self.kind == "local" else ():
-            if own[name]:
+            if own[name] != OPTIONS[name].default:
                 raise InvalidInput(
                     f"{name} cannot apply to {self.expression}, which decides its own times. "
                     "Remove it, or use a cron string, an interval or an RRULE."
@@ -134,8 +121,7 @@ class CronScheduleSpec:
         return f"CronScheduleSpec({actor!r}, {self.expression!r}, name={self.name!r})"
 
 
-OPTIONS = {option.name: option for option in fields(CronScheduleSpec) if option.metadata}
-_READERS = [(name, option.default, option.metadata["read"]) for name, option in OPTIONS.items()]
+_READERS = [(name, option.default, reader_of(option)) for name, option in OPTIONS.items()]
 
 
 def check_option_names(given: Iterable[str], also: Iterable[str] = ()) -> None:

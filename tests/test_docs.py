@@ -9,8 +9,8 @@ from sqlalchemy import create_engine
 from sqlalchemy.orm import Session
 
 import celery_taskq_beat
+from celery_taskq_beat.options import OPTIONS
 from celery_taskq_beat.settings import Settings
-from celery_taskq_beat.spec import OPTIONS
 from celery_taskq_beat.testing import ManualBeat
 
 ROOT = Path(__file__).parent.parent

@@ -20,6 +20,12 @@ def plain() -> None:
     assert_type(cron("@daily", "report", timezone="UTC"), CronScheduleSpec)
     handle = create_schedule("report", timedelta(minutes=5), name="acme")
     assert_type(handle.disable(note="unpaid"), ScheduleHandle)
+    assert_type(handle.jitter, timedelta)
+    assert_type(handle.tags, tuple[str, ...])
+    assert_type(handle.payload_factory, str | None)
+    CronScheduleSpec("report", "@daily", jitter=60, tags=["trial"], payload_factory=dict)
+    CronScheduleSpec("report", "@daily", overlap="sometimes")  # type: ignore[arg-type]
+    CronScheduleSpec("report", "@daily", jiter=60)  # type: ignore[call-arg]
     assert_type(handle.next_slots(3), list[datetime])
     assert_type(handle.history(), list[Fire])
     assert_type(schedule_once("close", 7, run_in=60, run_key="close:7").run_at, datetime)

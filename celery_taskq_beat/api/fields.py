@@ -2,28 +2,31 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from celery_taskq_beat.model import (
-    Call,
-    CatchUp,
-    DisabledBy,
-    DstStrategy,
-    Kind,
-    Overlap,
-    Owner,
-    ScheduleState,
-)
+from celery_taskq_beat.model import Call, DisabledBy, Kind, Owner, ScheduleState
+from celery_taskq_beat.options import STORED_OPTIONS, StoredOptions
 from celery_taskq_beat.rows import ScheduleRow
 from celery_taskq_beat.runtime import Runtime
 
+if TYPE_CHECKING:
+    _Options = StoredOptions[timedelta, tuple[str, ...], str, str]
+else:
+    _Options = object  # A handle is no dataclass. Its options are added below.
+
 
 class _Column:
+    def __init__(self, name: str = "") -> None:
+        self._name = name
+
     def __set_name__(self, _owner: type, name: str) -> None:
         self._name = name
 
     def __get__(self, handle: "ScheduleFields | None", _owner: type) -> Any:
-        return self if handle is None else getattr(handle.row, self._name)
+        if handle is None:
+            return self
+        value, option = getattr(handle.row, self._name), STORED_OPTIONS.get(self._name)
+        return option.shown(value) if option else value
 
     def __set__(self, _handle: object, _value: object) -> None:
         raise AttributeError(f"{self._name} is read-only. Change a schedule with its update().")
@@ -33,26 +36,13 @@ def _column() -> Any:
     return _Column()
 
 
-class ScheduleFields:
-    """As of the latest call on this handle."""
+class ScheduleFields(_Options):
+    """The schedule's options and these fields, as of the latest call on this handle."""
 
     id: int = _column()
     actor: str = _column()
-    name: str = _column()
     kind: Kind = _column()
     expression: str = _column()
-    timezone: str = _column()
-    dst_strategy: DstStrategy = _column()
-    catch_up: CatchUp = _column()
-    start_at: datetime | None = _column()
-    end_at: datetime | None = _column()
-    max_runs: int | None = _column()
-    exclude: tuple[str, ...] = _column()
-    overlap: Overlap = _column()
-    identity_key: str | None = _column()
-    payload_factory: str | None = _column()
-    tags: tuple[str, ...] = _column()
-    description: str | None = _column()
     owner: Owner = _column()
     state: ScheduleState = _column()
     disabled_by: DisabledBy | None = _column()
@@ -86,14 +76,6 @@ class ScheduleFields:
         return self.row.due_at
 
     @property
-    def catch_up_window(self) -> timedelta:
-        return timedelta(seconds=self.row.catch_up_window)
-
-    @property
-    def jitter(self) -> timedelta:
-        return timedelta(seconds=self.row.jitter)
-
-    @property
     def call(self) -> Call:
         """Decoded on demand, so that a listing needs no encryption key."""
         return self._runtime.codec.decode(self.row.actor, self.row.payload)
@@ -109,3 +91,7 @@ class ScheduleFields:
     @property
     def options(self) -> Mapping[str, Any]:
         return self.call.options
+
+
+for _name in STORED_OPTIONS:
+    setattr(ScheduleFields, _name, _Column(_name))

@@ -7,9 +7,10 @@ from celery_taskq_beat.calls import call_of, check_arguments
 from celery_taskq_beat.definitions import Definer
 from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.model import Call
+from celery_taskq_beat.options import STORED_OPTIONS
 from celery_taskq_beat.rows import LAZY_ARGUMENTS, Definition, ScheduleRow
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.spec import OPTIONS, CronScheduleSpec, check_option_names
+from celery_taskq_beat.spec import CronScheduleSpec, check_option_names
 
 _CALL_FIELDS = {"args": "args", "static_payload": "kwargs", "options": "options"}
 _ANY_INTERVAL = 60  # stands in for a stored timing, which stays as it is
@@ -23,7 +24,7 @@ def revised(
             f"{fixed} cannot be changed. Create another schedule, and delete this one."
         )
     check_option_names(changes, also=["when"])
-    stored = {name: getattr(row, name) for name in OPTIONS if name in Definition._fields}
+    stored = {name: getattr(row, name) for name in STORED_OPTIONS}
     spec = CronScheduleSpec(
         row.actor, _ANY_INTERVAL if when is None else when, **stored | dict(changes)
     )

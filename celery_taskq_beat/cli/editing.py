@@ -16,12 +16,13 @@ from celery_taskq_beat.cli.lookup import find_schedule, name_option
 from celery_taskq_beat.cli.output import print_fields, print_json, say
 from celery_taskq_beat.cli.support import current_app, json_option
 from celery_taskq_beat.errors import InvalidInput
+from celery_taskq_beat.options import EDITABLE
 
 
 @click.command()
 @click.argument("actor")
 @options.expression_argument("WHEN")
-@options.schedule_options("name", *options.EDITABLE)
+@options.schedule_options("name", *EDITABLE)
 @options.queue_option
 @options.priority_option
 @click.option("--disabled", is_flag=True, help="Store it disabled.")
@@ -53,7 +54,7 @@ def create(
 @click.argument("actor")
 @options.expression_argument("[WHEN]", required=False)
 @name_option
-@options.schedule_options(*options.EDITABLE)
+@options.schedule_options(*EDITABLE)
 @options.queue_option
 @options.priority_option
 @click.option(

@@ -1,4 +1,4 @@
-"""Schedule options on the command line, made from `spec.OPTIONS`."""
+"""Schedule options on the command line, made from `options.OPTIONS`."""
 
 import json
 from collections.abc import Callable, Iterable, Mapping
@@ -11,31 +11,28 @@ from celery import Celery
 from celery_taskq_beat import values
 from celery_taskq_beat.cli.instants import InstantReader
 from celery_taskq_beat.errors import InvalidInput
+from celery_taskq_beat.options import DURATIONS, EDITABLE, OPTIONS, REPEATED, Input
 from celery_taskq_beat.rules.when import app_timezone, read_timezone
-from celery_taskq_beat.spec import OPTIONS
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-# `name` is part of the address, `enabled` has commands of its own, and `owner` is the operator.
-EDITABLE = tuple(name for name in OPTIONS if name not in ("name", "enabled", "owner"))
 SEND_OPTIONS: dict[str, Callable[[str, object], object]] = {
     "queue": values.key,
     "priority": partial(values.count, most=255),
 }
 _FLAGS = {"static_payload": ("--payload", "--kwargs"), "tags": ("--tag",)}
-_REPEATED = ("tags", "exclude")
-_JSON: dict[str, tuple[type, str]] = {
-    "args": (list, """an array, such as '[7, "eu"]'"""),
-    "static_payload": (dict, """an object, such as '{"tenant_id": "acme"}'"""),
-    "options": (dict, """an object, such as '{"expires": 60}'"""),
+_JSON: dict[Input, tuple[type, str]] = {
+    "list": (list, """an array, such as '[7, "eu"]'"""),
+    "mapping": (dict, """an object, such as '{"key": "value"}'"""),
 }
-_METAVARS = {
+_METAVARS: dict[Input, str] = {
     **dict.fromkeys(_JSON, "JSON"),
-    **dict.fromkeys(("start_at", "end_at"), "INSTANT"),
-    **dict.fromkeys(("jitter", "catch_up_window"), "DURATION"),
-    "timezone": "ZONE",
-    "payload_factory": "PATH",
-    "max_runs": "N",
+    **dict.fromkeys(DURATIONS, "DURATION"),
+    "instant": "INSTANT",
+    "choice": "CHOICE",
+    "zone": "ZONE",
+    "function": "PATH",
+    "count": "N",
     "tags": "TAG",
 }
 
@@ -54,16 +51,21 @@ def schedule_options(*names: str) -> Callable[[Command], Command]:
 
     def decorate(command: Command) -> Command:
         for name in reversed(names):
-            about, read = OPTIONS[name].metadata["about"], OPTIONS[name].metadata["read"]
-            if choices := getattr(read, "keywords", {}).get("choices"):
-                about += f" One of: {', '.join(choices)}."
+            option, flags = OPTIONS[name], _flags(name)
+            about = option.help
+            about += f" One of: {', '.join(option.choices)}." if option.choices else ""
+            about += " May be repeated." if option.input in REPEATED else ""
+            if option.input == "flag":
+                switch = f"{flags[0]}/--no-{flags[0][2:]}"
+                command = click.option(switch, name, default=None, help=about)(command)
+                continue
             command = click.option(
-                *_flags(name),
+                *flags,
                 name,
-                metavar=_METAVARS.get(name, "CHOICE" if choices else "TEXT"),
-                multiple=name in _REPEATED,
+                metavar=_METAVARS.get(option.input, "TEXT"),
+                multiple=option.input in REPEATED,
                 callback=partial(_read, name),
-                help=about + (" May be repeated." if name in _REPEATED else ""),
+                help=about,
             )(command)
         return command
 
@@ -97,8 +99,8 @@ def read_options(
 ) -> dict[str, Any]:
     """Those that were given, as the API takes them. `--queue` keeps the other send options."""
     options = {name: value for name, value in given.items() if value is not None}
-    for name in ("start_at", "end_at"):
-        if name in options:
+    for name in options.keys() & OPTIONS:
+        if OPTIONS[name].input == "instant":
             options[name] = instants.read(_flags(name)[0], options[name], is_end=name == "end_at")
     sent = {n: read(f"--{n}", options.pop(n)) for n, read in SEND_OPTIONS.items() if n in options}
     if sent:
@@ -121,9 +123,9 @@ def _flags(name: str) -> tuple[str, ...]:
 def _read(name: str, _ctx: click.Context, _parameter: object, given: Any) -> Any:
     if given is None or given == ():
         return None
-    if name not in _JSON:
+    if OPTIONS[name].input not in _JSON:
         return given
-    kind, example = _JSON[name]
+    kind, example = _JSON[OPTIONS[name].input]
     try:
         value = json.loads(given.lstrip("\ufeff"))
     except (ValueError, RecursionError) as error:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from celery_taskq_beat.api.wording import local_time, relative, schedule_label, span
 from celery_taskq_beat.cli.output import Row, print_table, warn
 from celery_taskq_beat.model import Fire, Kind
+from celery_taskq_beat.options import STORED_OPTIONS
 from celery_taskq_beat.rules.when import seconds_first_hint
 from celery_taskq_beat.rules.words import describe, has_own_zone
 
@@ -14,9 +15,9 @@ if TYPE_CHECKING:
     from celery_taskq_beat.api.handle import ScheduleHandle
 
 _RECORDED = (
-    *("id", "actor", "name", "state", "enabled", "kind", "expression", "timezone", "dst_strategy"),
-    *("catch_up", "catch_up_window", "overlap", "jitter", "start_at", "end_at", "max_runs"),
-    *("exclude", "identity_key", "payload_factory", "tags", "description", "owner", "disabled_by"),
+    *("id", "actor", "state", "enabled", "kind", "expression"),
+    *STORED_OPTIONS,
+    *("owner", "disabled_by"),
     *("disabled_note", "next_slot", "next_fire_at", "last_fired_at", "run_count"),
     *("consecutive_failures", "last_fire_error", "created_at", "updated_at"),
 )

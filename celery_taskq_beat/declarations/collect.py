@@ -15,10 +15,24 @@ from celery_taskq_beat.declarations.registry import declared_twice, get_register
 from celery_taskq_beat.definitions import Definer
 from celery_taskq_beat.errors import InvalidInput, nearest, quoted
 from celery_taskq_beat.model import Call
+from celery_taskq_beat.options import STORED_OPTIONS
 from celery_taskq_beat.rows import LAZY_ARGUMENTS, Definition, Identity
 from celery_taskq_beat.rules.reconcile import Declaration
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.spec import CronScheduleSpec
+
+# Beats of two releases must agree on a declaration's digest, so this list never changes. Any other
+# option counts only where it is not at its default.
+_ALWAYS_DIGESTED = (
+    *("actor", "name", "kind", "expression", "timezone", "dst_strategy", "start_at", "end_at"),
+    *("exclude", "catch_up", "catch_up_window", "jitter", "max_runs", "overlap", "identity_key"),
+    *("payload_factory", "payload", "tags", "description"),
+)
+_DIGESTED_UNLESS_DEFAULT = {
+    name: option.stored(option.default)
+    for name, option in sorted(STORED_OPTIONS.items())
+    if name not in _ALWAYS_DIGESTED
+}
 
 
 class Declarations:
@@ -76,7 +90,7 @@ class Declarations:
         definition = self._definer.define(spec, call, plain)
         if is_lazy:
             definition = definition._replace(payload_factory=LAZY_ARGUMENTS)
-        digest = _digest(repr((*definition, spec.enabled, owner, codec.key_id)))
+        digest = _digest(repr((*_digested(definition), spec.enabled, owner, codec.key_id)))
         if codec.key_id:
             definition = definition._replace(payload=codec.seal(plain))
         identity = (call.actor, spec.name)
@@ -104,8 +118,14 @@ def _placeholder(lazy: Any) -> str:
 
 
 def _differences(first: Definition, second: Definition) -> list[str]:
-    pairs = zip(Definition._fields, first, second, strict=True)
-    return [name for name, one, other in pairs if one != other] or ["enabled or owner"]
+    differing = [n for n in Definition._fields if getattr(first, n) != getattr(second, n)]
+    return differing or ["enabled or owner"]
+
+
+def _digested(definition: Definition) -> list[object]:
+    given = definition._asdict()
+    chosen = [(n, given[n]) for n, usual in _DIGESTED_UNLESS_DEFAULT.items() if given[n] != usual]
+    return [*(given[name] for name in _ALWAYS_DIGESTED), *chosen]
 
 
 def _digest(text: str) -> str:

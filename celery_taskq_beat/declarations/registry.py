@@ -7,8 +7,9 @@ from celery import Celery, Task, _state
 
 from celery_taskq_beat.calls import app_of, name_of
 from celery_taskq_beat.errors import InvalidInput
+from celery_taskq_beat.options import OPTIONS
 from celery_taskq_beat.rows import Identity
-from celery_taskq_beat.spec import OPTIONS, CronScheduleSpec
+from celery_taskq_beat.spec import CronScheduleSpec
 
 _ATTRIBUTE = "_taskq_crons"
 _EARLY = "_taskq_early_crons"

@@ -15,11 +15,12 @@ from celery_taskq_beat.errors import InvalidInput, TaskqError, nearest, quoted
 from celery_taskq_beat.ids import fire_ids
 from celery_taskq_beat.importers.findings import Arrival, Cargo, Item, OnProgress, Report, read_file
 from celery_taskq_beat.model import Call, DisabledBy, Holder, Kind, Owner
+from celery_taskq_beat.options import STORED_OPTIONS
 from celery_taskq_beat.rows import Definition, OnceRow, ScheduleRow
 from celery_taskq_beat.rules import edits
 from celery_taskq_beat.rules.when import read_when
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.spec import OPTIONS, CronScheduleSpec, as_arguments, as_payload
+from celery_taskq_beat.spec import CronScheduleSpec, as_arguments, as_payload
 from celery_taskq_beat.store.bulk import CHUNK
 
 FORMAT = "celery-taskq-beat"
@@ -47,9 +48,8 @@ _STANDING: dict[str, Callable[[str, Any], Any]] = {
     "updated_at": values.instant,
 }
 _ARGUMENTS = ("args", "kwargs", "options", "payload")
-_OPTIONS = [name for name in Definition._fields if name in OPTIONS]
 SCHEDULE_FIELDS = (*(name for name in Definition._fields if name != "payload"), *_STANDING)
-ONE_OFF_FIELDS = tuple(name for name in OnceRow._fields[:-2] if name != "payload")
+ONE_OFF_FIELDS = tuple(name for name in OnceRow._fields if name not in ("payload", "version", "id"))
 # Each section's item, the fields that a record must have, and those that it may have.
 _SECTIONS: dict[str, tuple[Item, tuple[str, ...], tuple[str, ...]]] = {
     "schedules": ("schedule", ("actor", "expression"), (*SCHEDULE_FIELDS, *_ARGUMENTS)),
@@ -127,7 +127,7 @@ class _Reader:
     def schedules(self, record: Record) -> None:
         actor = values.key("actor", record["actor"])
         kind, expression = _timing(record)
-        options = {name: record[name] for name in _OPTIONS if name in record}
+        options = {name: record[name] for name in STORED_OPTIONS if name in record}
         spec = CronScheduleSpec(actor, 1 if kind == "local" else expression, **options)
         definition = self._definer.define(spec, Call(actor, (), {}, {}), self._payload(record))
         definition = definition._replace(kind=kind, expression=expression)

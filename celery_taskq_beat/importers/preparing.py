@@ -139,7 +139,7 @@ class Preparer:
         return definition._replace(kind="crontab") if entry.needs_both_days else definition
 
     def _own(self, entry: Entry, definition: Definition) -> Arrival:
-        row = ScheduleRow(*definition, self._now, self._now)
+        row = ScheduleRow.new(definition, self._now)
         if row.kind in (*INTERVALS, "rrule"):
             row = row._replace(anchor=entry.counts_from or row.start_at or self._now)
         return Arrival(self._continued(row, entry), "peer", entry.counts_from)

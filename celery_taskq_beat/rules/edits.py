@@ -21,7 +21,7 @@ def created(
     """With `last_run_at`, it carries on from where another scheduler stopped."""
     if definition.kind in _ANCHORED:
         standing.setdefault("anchor", last_run_at or definition.start_at or now)
-    return resumed(ScheduleRow(*definition, now, now, **standing), after=last_run_at or now)
+    return resumed(ScheduleRow.new(definition, now, **standing), after=last_run_at or now)
 
 
 def edited(row: ScheduleRow, definition: Definition, now: datetime, **standing: Any) -> ScheduleRow:

@@ -8,28 +8,30 @@ from typing import get_args
 from celery_taskq_beat import values
 from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.model import CatchUp, Overlap, Timing
-from celery_taskq_beat.rows import ScheduleRow
+from celery_taskq_beat.rows import Definition, ScheduleRow
 from celery_taskq_beat.rules.catch_up import Owed, due_time, owed
 from celery_taskq_beat.rules.slots import next_slot
 from celery_taskq_beat.rules.when import seed_of
 
 ON_TIME = timedelta(minutes=1)
-# All that decides what a row with no jitter owes, but for its identity.
+# Rows share a plan unless they differ in a field that may matter. A new option does by default.
+_NO_BEARING_ON_SLOTS = (
+    *("actor", "name", "payload", "payload_factory", "identity_key", "tags", "description"),
+    "max_runs",  # It is applied to the plan afterwards.
+)
+_TIMING_COLUMNS = [name for name in Timing._fields if name != "seed"]
+_timing_columns = attrgetter(*_TIMING_COLUMNS)
 _rule_and_standing = attrgetter(
-    *("kind", "expression", "timezone", "dst_strategy", "anchor", "start_at", "end_at", "exclude"),
-    *("catch_up", "catch_up_window", "overlap", "next_slot", "held"),
+    *{*Definition._fields, *_TIMING_COLUMNS, "next_slot", "held"}.difference(_NO_BEARING_ON_SLOTS)
 )
 
 
 def timing_of(row: ScheduleRow) -> Timing:
-    end_at = row.end_at
+    """Each field of `Timing` comes from the column of the same name."""
+    columns = dict(zip(_TIMING_COLUMNS, _timing_columns(row), strict=True))
     if row.backfill_end:
-        end_at = min(row.backfill_end, end_at or row.backfill_end)
-    seed = seed_of(row.actor, row.name, row.expression)
-    return Timing(
-        row.kind, row.expression, row.timezone, row.dst_strategy,
-        row.anchor, row.start_at, end_at, row.exclude, seed,
-    )  # fmt: skip
+        columns["end_at"] = min(row.backfill_end, row.end_at or row.backfill_end)
+    return Timing(**columns, seed=seed_of(row.actor, row.name, row.expression))
 
 
 def due_at_of(row: ScheduleRow, slot: datetime) -> datetime:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime, timedelta
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 from sqlalchemy import Executable, Select, Table, and_, bindparam, null, or_, select
@@ -19,7 +20,7 @@ from celery_taskq_beat.store.queries import (
     rows_among,
     with_heavy_payloads,
 )
-from celery_taskq_beat.store.schedules import COLUMNS
+from celery_taskq_beat.store.schedules import row_columns
 from celery_taskq_beat.store.tables import backfills, fires, once, schedules
 
 Queue = Literal["schedules", "once", "backfills"]
@@ -28,7 +29,8 @@ Share = tuple[int, int]  # this beat's place among the live ones, and their numb
 
 _TABLES: dict[Queue, Table] = {"schedules": schedules, "once": once, "backfills": backfills}
 _NOT_PLANNED_WITH = ("description", "created_at", "updated_at", "disabled_note", "owner")
-_BACKFILL_PROGRESS = Progress._fields[: Progress._fields.index("deferred_at") + 1]
+_BACKFILL_PROGRESS = tuple(name for name in Progress._fields if name in backfills.c)
+_backfill_progress = attrgetter(*_BACKFILL_PROGRESS)
 
 
 class Look(NamedTuple):
@@ -128,19 +130,14 @@ def _page(
 
 
 def _slots(link: Link, table: Table, with_factory: bool, pending_timeout: timedelta) -> Select[Any]:
-    def column(name: str) -> Any:
-        if name == "payload":
-            return light_payload(schedules)
-        if name in _NOT_PLANNED_WITH:
-            return null()
-        return table.c[name] if name in table.c else schedules.c[name]
-
-    is_backfill = table is backfills
-    extra = (backfills.c.schedule_id, backfills.c.last_slot) if is_backfill else (null(), null())
+    instead: dict[str, Any] = dict.fromkeys(_NOT_PLANNED_WITH, null())
+    if is_backfill := table is backfills:
+        instead |= dict(backfills.c.items())
+        instead |= {"backfill_of": backfills.c.schedule_id, "backfill_end": backfills.c.last_slot}
     factory = schedules.c.payload_factory
     # A held row stays due, and out of sight until its turn comes: waiting writes nothing.
     is_busy = has_blocking_fire(link, pending_timeout)
-    query = select(*map(column, COLUMNS), *extra).where(
+    query = select(*row_columns(**instead, payload=light_payload(schedules))).where(
         factory.is_not(None) if with_factory else factory.is_(None),
         or_(~table.c.held, schedules.c.overlap == "allow", ~is_busy),
     )
@@ -168,7 +165,7 @@ def advance(link: Link, queue: Queue, progress: Sequence[Progress]) -> None:
     if queue == "schedules":
         update_rows(link, schedules, Progress._fields, progress)
         return
-    unfinished = [step[: len(_BACKFILL_PROGRESS)] for step in progress if step.due_at]
+    unfinished = [_backfill_progress(step) for step in progress if step.due_at]
     update_rows(link, backfills, _BACKFILL_PROGRESS, unfinished)
     delete_among(link, backfills.c.id, [step.id for step in progress if not step.due_at])
 

@@ -9,14 +9,14 @@ from celery_taskq_beat.rows import ScheduleRow
 from celery_taskq_beat.store.columns import Exact
 from celery_taskq_beat.store.link import Link
 from celery_taskq_beat.store.queries import exceeds, has_tag
-from celery_taskq_beat.store.schedules import COLUMNS, STATES
+from celery_taskq_beat.store.schedules import STATES, row_columns
 from celery_taskq_beat.store.tables import schedules
 
 MOST_ACTORS = 200
 _FEW = 1000
 
 _c = schedules.c
-_SHOWN = select(*(null().label(name) if name == "payload" else _c[name] for name in COLUMNS))
+_SHOWN = select(*row_columns(payload=null()))
 _HAS_STRIKES = _c.consecutive_failures > literal_column("0")  # A parameter misses the index.
 _NEVER_DUE = ("disabled", "finished", "retired")
 FILTERS: dict[str, ColumnElement[bool]] = {
@@ -102,7 +102,7 @@ class _Search:
 
     def _read(self, query: Any, source: Any, limit: int) -> list[ScheduleRow]:
         query = query.where(*_matching(source, self._wanted)).limit(limit)
-        return [ScheduleRow(*row) for row in self._link.execute(query, self._bound).all()]
+        return [ScheduleRow._make(row) for row in self._link.execute(query, self._bound).all()]
 
     def _exceeds(self, query: Any, count: int) -> bool:
         return exceeds(self._link, query.with_only_columns(_c.id), count, self._bound)
@@ -163,11 +163,13 @@ def _actors(link: Link) -> Executable:
 def failing(link: Link, limit: int) -> list[ScheduleRow]:
     """Those with the most strikes."""
     query = _SHOWN.where(FILTERS["failing"]).order_by(_c.consecutive_failures.desc()).limit(limit)
-    return [ScheduleRow(*row) for row in link.execute(query)]
+    return [ScheduleRow._make(row) for row in link.execute(query)]
 
 
 def among(link: Link, ids: list[int]) -> list[ScheduleRow]:
-    return [ScheduleRow(*row) for row in link.execute(link.prepared(_among), {"keys": ids}).all()]
+    return [
+        ScheduleRow._make(row) for row in link.execute(link.prepared(_among), {"keys": ids}).all()
+    ]
 
 
 def _among(link: Link) -> Executable:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Executable, Insert, and_, func, not_, select, true
+from sqlalchemy import ColumnElement, Executable, Insert, and_, func, not_, null, select, true
 
 from celery_taskq_beat.model import DisabledBy, ScheduleState
 from celery_taskq_beat.rows import Identity, ScheduleRow
@@ -22,7 +22,7 @@ from celery_taskq_beat.store.queries import (
 )
 from celery_taskq_beat.store.tables import backfills, schedules
 
-COLUMNS = ScheduleRow._fields[: ScheduleRow._fields.index("id") + 1]
+COLUMNS = tuple(name for name in ScheduleRow._fields if name in schedules.c)
 _WRITTEN = tuple(name for name in COLUMNS if name != "id")
 _EDITED = ("id", *(name for name in _WRITTEN if name not in ("version", "run_count")))
 written = attrgetter(*_WRITTEN)
@@ -48,13 +48,19 @@ class Declared(NamedTuple):
     disabled_by: DisabledBy | None
 
 
+def row_columns(**instead: Any) -> list[Any]:
+    """What to select for `ScheduleRow._make`. A field that has no column is NULL."""
+    chosen = {**{name: schedules.c[name] for name in COLUMNS}, **instead}
+    return [chosen.get(name, null()).label(name) for name in ScheduleRow._fields]
+
+
 def by_id(link: Link, schedule_id: int, *, lock: bool = False) -> ScheduleRow | None:
     rows = rows_among(link, _by_id, [schedule_id], lock)
-    return ScheduleRow(*rows[0]) if rows else None
+    return ScheduleRow._make(rows[0]) if rows else None
 
 
 def _by_id(link: Link, lock: bool) -> Executable:
-    query = select(*schedules.c[COLUMNS]).where(link.dialect.among(schedules.c.id, "keys"))
+    query = select(*row_columns()).where(link.dialect.among(schedules.c.id, "keys"))
     return by_index(query, schedules).order_by(schedules.c.id).with_for_update() if lock else query
 
 
@@ -64,15 +70,15 @@ def by_identity(
     """Locks by id, since a search by name would lock neighbours too."""
     wanted = set(identities)
     groups = _pairs if link.dialect.has_arrays else _groups
-    statement = link.prepared(_by_identity, ("actor", "name", "id") if lock else COLUMNS)
+    statement = link.prepared(_by_identity, lock)
     rows = [
         row
         for actors, names in groups(sorted(wanted))
         for row in link.execute(statement, {"actors": actors, "names": names}).all()
-        if (row[0], row[1]) in wanted
+        if (row.actor, row.name) in wanted
     ]
     rows = rows_among(link, _by_id, sorted(row.id for row in rows), True) if lock else rows
-    return {(row[0], row[1]): ScheduleRow(*row) for row in rows}
+    return {row.identity: row for row in map(ScheduleRow._make, rows)}
 
 
 def _pairs(identities: list[Identity]) -> Iterator[tuple[list[str], list[str]]]:
@@ -94,8 +100,9 @@ def _groups(identities: list[Identity]) -> Iterator[tuple[list[str], list[str]]]
         yield actors, names
 
 
-def _by_identity(link: Link, columns: tuple[str, ...]) -> Executable:
-    query, actor, name = select(*schedules.c[columns]), schedules.c.actor, schedules.c.name
+def _by_identity(link: Link, only_ids: bool) -> Executable:
+    columns = schedules.c["actor", "name", "id"] if only_ids else row_columns()
+    query, actor, name = select(*columns), schedules.c.actor, schedules.c.name
     if not link.dialect.has_arrays:
         return query.where(link.dialect.among(actor, "actors"), link.dialect.among(name, "names"))
     # One probe for each pair. Left to itself, PostgreSQL would read all of an actor's rows.
@@ -114,13 +121,15 @@ def page(
     state: ScheduleState | None = None,
 ) -> list[ScheduleRow]:
     """The next schedules in order of identity."""
-    columns = [light_payload(schedules) if n == "payload" else schedules.c[n] for n in COLUMNS]
+    columns = row_columns(payload=light_payload(schedules))
     conditions: list[Any] = [STATES[state]] if state else []
     conditions += [schedules.c.actor == actor] if actor is not None else []
     conditions += [has_tag(schedules, tag)] if tag is not None else []
     query = select(*columns).where(*conditions).limit(CHUNK)
-    rows = page_after(link, query, (schedules.c.actor, schedules.c.name), after and after.identity)
-    return with_heavy_payloads(link, schedules, [ScheduleRow(*row) for row in rows])
+    rows = page_after(
+        link, query, (schedules.c.actor, schedules.c.name), after.identity if after else None
+    )
+    return with_heavy_payloads(link, schedules, list(map(ScheduleRow._make, rows)))
 
 
 def actors(link: Link, limit: int) -> list[str]:
