@@ -9,7 +9,7 @@ import contextvars
 import functools
 import os
 import threading
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from itertools import islice
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -145,18 +145,59 @@ def _awaitable(
     return awaitable
 
 
+class Listing(Coroutine[Any, Any, list[T]]):
+    """`await` gives a list, and `async for` reads a page at a time.
+
+    It is a whole coroutine so that `asyncio.run` and `create_task` take it too.
+    """
+
+    def __init__(self, items: AsyncGenerator[T, None]) -> None:
+        self._items = items
+
+    def __aiter__(self) -> "Listing[T]":
+        return self
+
+    async def __anext__(self) -> T:
+        return await anext(self._items)
+
+    async def aclose(self) -> None:
+        await self._items.aclose()
+
+    @functools.cached_property
+    def _whole(self) -> Coroutine[Any, Any, list[T]]:
+        async def collect() -> list[T]:
+            return [item async for item in self._items]
+
+        return collect()
+
+    def __await__(self) -> Generator[Any, Any, list[T]]:
+        return self._whole.__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._whole.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._whole.throw(*error)
+
+    def close(self) -> None:
+        self._whole.close()
+
+
 def _streamed(
     call: Callable[P, Iterator[T]], show: Callable[[T], Shown]
-) -> Callable[P, AsyncIterator[Shown]]:
-    @functools.wraps(call)
-    async def streamed(*args: P.args, **kwargs: P.kwargs) -> AsyncIterator[Shown]:
+) -> Callable[P, Listing[Shown]]:
+    async def stream(*args: P.args, **kwargs: P.kwargs) -> AsyncGenerator[Shown, None]:
         bridge = await _bridged(kwargs)
         items = await _on_thread(bridge, call, *args, **kwargs)
         while page := await _on_thread(bridge, lambda: list(islice(items, 1000))):
             for item in page:
                 yield show(item)
 
-    return streamed
+    @functools.wraps(call)
+    def listing(*args: P.args, **kwargs: P.kwargs) -> Listing[Shown]:
+        return Listing(stream(*args, **kwargs))
+
+    return listing
 
 
 def _method(
