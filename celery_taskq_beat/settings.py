@@ -1,19 +1,25 @@
 """The `taskq_*` settings of a Celery app, checked."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
-from functools import partial
-from typing import Any
+from difflib import get_close_matches
+from functools import partial, wraps
+from typing import Any, Literal
 
 from celery import Celery
+from celery.app import utils as celery_settings
 
 from celery_taskq_beat import values
 from celery_taskq_beat.errors import ConfigurationError, InvalidInput, nearest
 
+logger = logging.getLogger(__name__)
+
 PREFIX = "taskq_"
 URL_VARIABLE = "TASKQ_URL"
+_SECRET = ("taskq_url", "taskq_engine_options", "taskq_encryption_keys")
 
 
 def _url(name: str, value: Any) -> str | None:
@@ -35,6 +41,7 @@ def _keys(name: str, value: object) -> tuple[str, ...]:
     given = given.split(",") if isinstance(given, str) else given
     if not isinstance(given, Iterable):
         raise InvalidInput(f"{name} is a {type(value).__name__}. Give a list of Fernet keys.")
+    given = values.items(name, given, 1000)
     return tuple((key.decode() if isinstance(key, bytes) else str(key)).strip() for key in given)
 
 
@@ -70,7 +77,11 @@ class Settings:
 def read_settings(app: Celery) -> Settings:
     readers = {setting.name: setting.metadata["read"] for setting in fields(Settings)}
     found: dict[str, Any] = {}
-    for name, spelling, value in _given(app):
+    outside: list[tuple[str, str]] = []
+    for name, spelling, value, standing in _given(app):
+        if standing == "outside" or (standing == "shared" and name not in readers):
+            outside.append((name, spelling))
+            continue
         if name not in readers:
             before = spelling[: len(spelling) - len(name)]
             known = (before + (each.upper() if spelling.isupper() else each) for each in readers)
@@ -84,15 +95,49 @@ def read_settings(app: Celery) -> Settings:
                 raise ConfigurationError(str(error)) from None
     if not found.get("url"):
         found["url"] = _url(URL_VARIABLE, os.environ.get(URL_VARIABLE, ""))
+    for name, spelling in outside:
+        meant = get_close_matches(name, readers, n=1, cutoff=0.65)
+        if meant and not found.get(meant[0]):
+            ours = f"{_namespace(app)}{PREFIX}{meant[0]}".upper()
+            logger.warning(
+                "The setting %r is ignored. If it is for beat, name it %s.", spelling, ours
+            )
     return Settings(**found)
 
 
-def _given(app: Celery) -> Iterable[tuple[str, str, object]]:
-    """The name, spelling and value of each `taskq_*` key, strongest source first."""
-    namespace = f"{app.namespace.rstrip('_').lower()}_" if app.namespace else ""
+# A bare `TASKQ_X` among a project's settings may be the project's own. Under a namespace it is
+# "outside". With none it is "shared": ours only if we have a setting of that name.
+_Standing = Literal["ours", "shared", "outside"]
+
+
+def _given(app: Celery) -> Iterable[tuple[str, str, object, _Standing]]:
+    """The name, spelling, value and standing of each `taskq_*` key, strongest first."""
+    namespace = _namespace(app)
     app.conf.get("timezone")  # Celery loads its configuration at the first look-up.
     for source in app.conf.maps:
-        for spelling in list(source):
-            name = str(spelling).lower().removeprefix(namespace)
-            if name.startswith(PREFIX):
-                yield name.removeprefix(PREFIX), spelling, source[spelling]
+        keys = [key for key in list(source) if isinstance(key, str) and PREFIX in key.lower()]
+        # Celery's old-style names start with CELERY_ and need no namespace.
+        for before in (namespace or "celery_", ""):
+            for key in keys:
+                if key.lower().startswith(before + PREFIX):
+                    standing: _Standing = "ours"
+                    if not before and key.isupper():
+                        is_projects = namespace and source is not app.conf.changes
+                        standing = "outside" if is_projects else "shared"
+                    yield key[len(before + PREFIX) :].lower(), key, source[key], standing
+
+
+def _namespace(app: Celery) -> str:
+    return f"{app.namespace.rstrip('_').lower()}_" if app.namespace else ""
+
+
+def hide_secrets_from_reports() -> None:
+    """`celery report` and `inspect conf` mask by name, and know none of ours."""
+    stock = celery_settings.filter_hidden_settings
+
+    @wraps(stock)
+    def filter_hidden_settings(conf: Mapping[Any, Any]) -> Any:
+        secret = [key for key in conf if str(key).lower().endswith(_SECRET)]
+        return stock({**conf, **dict.fromkeys(secret, "*" * 8)})
+
+    celery_settings.filter_hidden_settings = filter_hidden_settings
