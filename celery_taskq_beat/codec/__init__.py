@@ -8,8 +8,13 @@ Rows outlive releases, so this format may gain versions and mark kinds, but neve
 The body is `[args, kwargs, options, canvas, marks]`, written by the task's Celery serializer. A
 mark is `[kind, *path]`. It says that the value at that path of the body stands for one that the
 serializer would lose or refuse, such as a tuple or a `Queue`. Inner marks come first.
+
+Nothing is stored signed, since a signature would not outlast its certificate. For Celery's `auth`
+serializer, the body is written by the one that it wraps. Releases up to 0.2.0 stored the signed
+envelope, which is opened without a look at the signature.
 """
 
+import base64
 import hashlib
 import json
 from collections.abc import Mapping
@@ -20,7 +25,7 @@ from celery import Celery
 from kombu import serialization
 from kombu.utils import json as kombu_json
 
-from celery_taskq_beat.codec.marks import JSON, Flattener, members, restore
+from celery_taskq_beat.codec.marks import JSON, Flattener, is_larger_than, members, restore
 from celery_taskq_beat.errors import (
     ConfigurationError,
     InvalidInput,
@@ -36,6 +41,7 @@ if TYPE_CHECKING:
 
 _PLAIN = b"1 "
 _SEALED = b"F "
+_SIGNED = "application/data"
 # kombu's own functions build an encoder or a decoder at every call.
 _write_json = kombu_json.JSONEncoder().encode
 _read_json = json.JSONDecoder(object_hook=kombu_json.object_hook).raw_decode
@@ -56,6 +62,7 @@ class Codec:
 
     def serialize(self, call: Call) -> bytes:
         """The plain form, which is the same in every process."""
+        self._refuse_the_boundless(call)
         serializer = self._serializer_of(call)
         if self._accepts(serialization.registry.name_to_type[serializer]):
             return self._serialize(call, serializer)
@@ -73,25 +80,32 @@ class Codec:
             "accept, so its arguments could not be read back. Add it to accept_content."
         )
 
+    def _refuse_the_boundless(self, call: Call) -> None:
+        """Shared or endless parts could keep a serializer busy for ever, so this looks first."""
+        try:
+            if is_larger_than(call[1:], self._limit):
+                raise self._too_large(call, f"over {self._limit:,}")
+        except RecursionError:
+            raise _too_deep(call) from None
+
+    def _too_large(self, call: Call, size: str) -> InvalidInput:
+        return InvalidInput(
+            f"The arguments of {quoted(call.actor)} take {size} bytes, and the limit is "
+            f"{self._limit:,}. Pass an id in place of the data, or raise taskq_max_payload_size."
+        )
+
     def _serialize(self, call: Call, serializer: str) -> bytes:
         content_type = serialization.registry.name_to_type[serializer]
         try:
             document = Flattener(self._app, content_type).document(call)
         except RecursionError:
-            raise InvalidInput(
-                f"The arguments of {quoted(call.actor)} contain themselves, or are nested too "
-                "deeply. Pass flat data."
-            ) from None
+            raise _too_deep(call) from None
         try:
             body = _write(document, serializer)
         except Exception:
             raise _unserialisable(call.actor, document, serializer) from None
         if len(body) > self._limit:
-            raise InvalidInput(
-                f"The arguments of {quoted(call.actor)} take {len(body):,} bytes, and the limit is "
-                f"{self._limit:,}. Pass an id in place of the data, or raise "
-                "taskq_max_payload_size."
-            )
+            raise self._too_large(call, f"{len(body):,}")
         return b"%b%b\n%b" % (_PLAIN, content_type.encode(), body)
 
     def seal(self, plain: bytes) -> bytes:
@@ -109,6 +123,8 @@ class Codec:
                 "The stored arguments are damaged, or in the format of a newer release."
             )
         content_type = head[len(_PLAIN) :].decode(errors="replace")
+        if content_type == _SIGNED:
+            content_type, body = _without_signature(body)
         if not self._accepts(content_type):
             raise UnreadablePayload(
                 f"The stored arguments are {quoted(content_type)}, which the app does not accept. "
@@ -145,7 +161,8 @@ class Codec:
         if content_type == JSON:
             return True
         types = serialization.registry.name_to_type
-        return any(types.get(name, name) == content_type for name in self._app.conf.accept_content)
+        accepted = map(_unsigned, self._app.conf.accept_content)
+        return any(types.get(name, name) == content_type for name in accepted)
 
     def _serializer_of(self, call: Call) -> str:
         serializer = self._chosen(call.actor, call.options)
@@ -162,11 +179,34 @@ class Codec:
         return serializer
 
     def _chosen(self, actor: str, options: Mapping[str, Any]) -> Any:
-        return (
+        return _unsigned(
             options.get("serializer")
             or getattr(self._app.tasks.get(actor), "serializer", None)
             or self._app.conf.task_serializer
         )
+
+
+def _unsigned(serializer: Any) -> Any:
+    """For `auth`, the serializer whose output it signs."""
+    if serializer == "auth" and (signer := serialization.registry._encoders.get("auth")):
+        return getattr(getattr(signer.encoder, "__self__", None), "_serializer", serializer)
+    return serializer
+
+
+def _without_signature(envelope: bytes) -> tuple[str, bytes]:
+    """Another serializer may have the same content type, and its bodies stay as they are."""
+    try:
+        _signer, _signature, content_type, _, body = base64.b64decode(envelope).split(b"\0\1", 4)
+        return content_type.decode(), body
+    except ValueError:
+        return _SIGNED, envelope
+
+
+def _too_deep(call: Call) -> InvalidInput:
+    return InvalidInput(
+        f"The arguments of {quoted(call.actor)} contain themselves, or are nested too deeply. "
+        "Pass flat data."
+    )
 
 
 def _write(value: object, serializer: str) -> bytes:

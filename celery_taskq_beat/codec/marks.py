@@ -1,7 +1,8 @@
 """Copies a call into plain lists and dicts, with marks for what a serializer would lose."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime, timedelta
+from itertools import chain
 from typing import Any
 
 from celery import Celery
@@ -14,6 +15,8 @@ JSON = "application/json"
 _PICKLE = "application/x-python-serialize"
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _CONTAINERS = (dict, list, tuple)
+_WEIGHED = (*_CONTAINERS, set, frozenset)
+_TEXT = (str, bytes)
 # These options travel inside the message, so they may hold only what its serializer takes.
 _CARRIED = frozenset({"link", "link_error", "chain", "chord", "headers"})
 _RESTORE: dict[str, Callable[[Any], Any]] = {
@@ -45,6 +48,31 @@ def restore(actor: str, document: list[Any]) -> Call:
             holder = holder[step]
         holder[last] = _RESTORE[kind](holder[last])
     return Call(actor, [*args], {**kwargs}, {**options}, canvas)
+
+
+def is_larger_than(parts: Iterable[Any], limit: int) -> bool:
+    """Whether the parts would surely take more bytes. It visits a shared container once.
+
+    Text counts for an eighth of its length, in case the serializer compresses it.
+    """
+    sizes: dict[int, tuple[int, Any]] = {}  # Holding each container keeps its id from being reused.
+
+    def size_of(items: Iterable[Any]) -> int:
+        size = 0
+        for item in items:
+            size += 1
+            if isinstance(item, _TEXT):
+                size += len(item) >> 3
+            elif isinstance(item, _WEIGHED):
+                if id(item) not in sizes:
+                    inside = chain.from_iterable(item.items()) if isinstance(item, dict) else item
+                    sizes[id(item)] = (size_of(inside), item)
+                size += sizes[id(item)][0]
+            if size > limit:
+                break
+        return size
+
+    return size_of(filter(None, parts)) > limit
 
 
 class Flattener:
@@ -91,6 +119,7 @@ class Flattener:
         return items if kind is list else self._marked(kind.__name__, path, items)
 
     def _options(self, options: Mapping[str, Any], path: _Path) -> dict[str, Any]:
+        options = _without_idle_objects(options)
         return {
             name: (self._data if name in _CARRIED else self._option)(options[name], (*path, name))
             for name in sorted(options, key=str)
@@ -103,8 +132,13 @@ class Flattener:
             return self._marked("datetime", path, value.isoformat())
         if isinstance(value, timedelta):
             return self._marked("timedelta", path, value.total_seconds())
-        if isinstance(value, list):
-            return [self._option(item, (*path, index)) for index, item in enumerate(value)]
+        if isinstance(value, list) or type(value) in (tuple, set, frozenset):
+            ordered = value if isinstance(value, list | tuple) else sorted(value, key=repr)
+            items = [self._option(item, (*path, index)) for index, item in enumerate(ordered)]
+            is_list = isinstance(value, list)
+            return items if is_list else self._marked(type(value).__name__, path, items)
+        if type(value) is dict and all(type(key) is str for key in value):
+            return {key: self._option(item, (*path, key)) for key, item in value.items()}
         for entity, kind in _ENTITIES.items():
             if isinstance(value, entity):
                 fields = {name: each for name, each in value.as_dict().items() if each is not None}
@@ -137,6 +171,14 @@ class Flattener:
     def _marked(self, kind: str, path: _Path, value: Any) -> Any:
         self._marks.append([kind, *path])
         return value
+
+
+def _without_idle_objects(options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Beat keeps no result, and sends again by its own rules, so these would have no effect."""
+    kept = {name: value for name, value in options.items() if name != "result_cls"}
+    if isinstance(policy := kept.get("retry_policy"), Mapping):
+        kept["retry_policy"] = {key: item for key, item in policy.items() if type(item) in _SCALARS}
+    return kept
 
 
 def _parts(signature: Mapping[str, Any]) -> tuple[str, ...]:
