@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from datetime import datetime, timedelta
 from hashlib import blake2b
 from typing import Any, NamedTuple
+from uuid import UUID
 
 from celery import Celery, beat, schedules
 
@@ -32,6 +34,9 @@ def entries_of(app: Celery, added: Mapping[str, Any]) -> Iterator[Entry]:
     for key, entry in {**given, **defaults.data}.items():
         if isinstance(entry, beat.ScheduleEntry):
             entry = {**vars(entry), "last_run_at": None}
+        elif isinstance(entry, list | tuple):
+            with suppress(TypeError, ValueError):
+                entry = dict(entry)
         name = declared_name(str(key), entry)
         while name in taken:  # Two keys that differed only in a memory address.
             name += "+"
@@ -55,11 +60,14 @@ def spec_of(entry: Entry) -> tuple[CronScheduleSpec, datetime | None]:
         raise InvalidInput(f"It is a {type(entry.given).__name__}. Give a dict.")
     options = {key: value for key, value in entry.given.items() if key not in _CELERY_KEYS}
     check_option_names(options, also=_CELERY_KEYS)
-    if isinstance(send := options.get("options"), Mapping):
+    options["options"] = options.get("options") or None  # Celery takes any empty value for none.
+    if isinstance(send := options["options"], Mapping):
         # `add_periodic_task` puts all its keywords there.
         lifted = send.keys() & _NEVER_SEND_OPTIONS - set(send.get("stamped_headers") or ())
         options = {name: send[name] for name in lifted} | options
         options["options"] = {name: send[name] for name in send if name not in lifted}
+        if isinstance(send.get("task_id"), UUID):
+            options["options"]["task_id"] = str(send["task_id"])
     for key in ("task", "schedule"):
         if entry.given.get(key) is None:
             raise InvalidInput(f"It has no {key!r}. Add one.")
@@ -70,7 +78,19 @@ def spec_of(entry: Entry) -> tuple[CronScheduleSpec, datetime | None]:
     when = entry.given["schedule"]
     if entry.given.get("relative") and isinstance(when, int | float | timedelta):
         when = schedules.schedule(when, relative=True)
-    options |= {"name": entry.name, "args": options.get("args") or ()}
+    options |= {"name": entry.name, "args": _arguments(options.get("args") or ())}
     options["catch_up"] = options.get("catch_up") or "latest"
-    last_run_at = values.optional(values.instant, "last_run_at", entry.given.get("last_run_at"))
-    return CronScheduleSpec(entry.given["task"], when, **options), last_run_at
+    spec = CronScheduleSpec(entry.given["task"], when, **options)
+    return spec, _last_run_at(entry.given.get("last_run_at") or None)
+
+
+def _arguments(given: Any) -> Any:
+    """Stock beat iterates over whatever it gets. Longer text is refused: `("abc")` is a slip."""
+    is_whole = isinstance(given, Mapping) or (isinstance(given, str) and len(given) == 1)
+    return list(given) if is_whole else given
+
+
+def _last_run_at(given: Any) -> datetime | None:
+    if isinstance(given, datetime) and given.year < 1970:  # a way to say "run at once"
+        given = datetime(1970, 1, 1)
+    return values.optional(values.instant, "last_run_at", given)
