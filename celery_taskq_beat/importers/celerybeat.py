@@ -18,7 +18,7 @@ from celery import Celery
 
 from celery_taskq_beat import values
 from celery_taskq_beat.errors import InvalidInput, quoted
-from celery_taskq_beat.importers.findings import Entry, Found
+from celery_taskq_beat.importers.findings import Entry, Found, require_size
 
 _SUFFIXES = (".db", ".dat", ".dir", ".bak", ".pag")
 
@@ -60,6 +60,7 @@ def read(app: Celery, location: str | None) -> Found:
         raise InvalidInput(
             f"There is no state file at {path}. Give the name that stock beat had after -s."
         )
+    require_size(path, sum(part.stat().st_size for part in _parts(path)))
     try:
         stored = _InertUnpickler(io.BytesIO(_pickled_entries(path))).load()
         entries = [_entry(name, pickled) for name, pickled in stored.items()]

@@ -8,19 +8,21 @@ from celery_taskq_beat.errors import InvalidInput, nearest, quoted
 from celery_taskq_beat.importers.findings import Entry, Found, read_file
 from celery_taskq_beat.rules.when import app_timezone, read_timezone, read_when
 
+_MAX_SIZE = 16 * 2**20
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)\s*=\s*(.*)")
+_LINE_END = re.compile(r"\r\n?|\n")  # `splitlines` would also end a comment at a form feed
 _COMMENT = re.compile(r"(?:^|\s)#.*")
 
 
 def read(app: Celery, location: str | None) -> Found:
-    try:
-        text = read_file(location).decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise InvalidInput(f"{location} is not UTF-8 text. Save it as UTF-8.") from None
+    # Cron reads bytes, so comments and variables may be in any encoding.
+    text = read_file(location, _MAX_SIZE).decode("utf-8-sig", "replace")
+    if "\0" in text:
+        raise InvalidInput(f"{location} is not UTF-8 text. Save it as UTF-8.")
     entries: list[Entry] = []
     warnings: list[str] = []
     zone = None
-    for number, whole in enumerate(text.splitlines(), 1):
+    for number, whole in enumerate(_LINE_END.split(text), 1):
         line = _COMMENT.sub("", whole).strip()
         if assignment := _ASSIGNMENT.fullmatch(line):
             variable, value = assignment[1].upper(), assignment[2].strip("\"' ")
@@ -48,6 +50,8 @@ def _entry(app: Celery, line: str, number: int, zone: str | None) -> Entry:
     command = words[len(fields) :]
     entry = Entry(f"line {number}", command[0] if len(command) == 1 else "")
     with entry.noting_problems():
+        if "\ufffd" in line:
+            raise InvalidInput("It is not UTF-8 text. Save the file as UTF-8.")
         if fields[0].lower() == "@reboot":
             raise InvalidInput("@reboot is not a time. Send the task from Celery's beat_init.")
         if len(command) != 1:

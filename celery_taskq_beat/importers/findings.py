@@ -1,18 +1,20 @@
 """What readers find in a source, and what an import reports."""
 
+import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from datetime import datetime
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from celery_taskq_beat import values
 from celery_taskq_beat.errors import InvalidInput, quoted
 from celery_taskq_beat.model import Holder
 from celery_taskq_beat.rows import OnceRow, ScheduleRow
+
+MAX_FILE_SIZE = 2**30
 
 Item = Literal["schedule", "one-off", "cap", "key"]
 Outcome = Literal[
@@ -113,13 +115,25 @@ def tag_of(source: str) -> str:
     return f"from:{source}"
 
 
-def read_file(location: str | None) -> bytes:
+def require_size(name: object, size: int, limit: int = MAX_FILE_SIZE) -> None:
+    if size > limit:
+        raise InvalidInput(
+            f"{quoted(str(name), 300)} is over {limit // 2**20:,} MiB, the limit for such an "
+            "import. Check that it is the right file, or split it and import each part."
+        )
+
+
+def read_file(location: str | None, limit: int = MAX_FILE_SIZE) -> bytes:
     if not location:
         raise InvalidInput("Give the file to import, or - for standard input.")
     try:
-        data = sys.stdin.buffer.read() if location == "-" else Path(location).read_bytes()
+        if location != "-":
+            require_size(location, os.path.getsize(location), limit)
+        with nullcontext(sys.stdin.buffer) if location == "-" else open(location, "rb") as file:
+            data = file.read(limit + 1)  # A pipe has no size to ask for.
     except OSError as error:
         raise InvalidInput(f"{quoted(location, 300)} cannot be read: {error.strerror}.") from None
-    if not data.strip():
+    require_size(location, len(data), limit)
+    if not data or data.isspace():
         raise InvalidInput(f"{quoted(location, 300)} is empty. Check the command that wrote it.")
     return data
