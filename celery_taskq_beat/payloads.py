@@ -4,7 +4,6 @@ import asyncio
 import inspect
 import os
 import pkgutil
-import sys
 import threading
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
@@ -19,6 +18,7 @@ from celery_taskq_beat.model import Call
 from celery_taskq_beat.rows import LAZY_ARGUMENTS, Identity, ScheduleRow
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.spec import as_payload
+from celery_taskq_beat.threads import close_django_connections, with_own_django_connections
 
 
 class FactoryMissing(FactoryFailed):
@@ -46,7 +46,6 @@ class FactoryCall:
     def run(self) -> tuple[Call, bytes]:
         """The call and its stored form. Raises `FactoryFailed`, and nothing else."""
         try:
-            _recycle_django_connections()
             call = self._make_call()
             return call, self._runtime.codec.encode(call)
         except FactoryFailed:
@@ -56,7 +55,7 @@ class FactoryCall:
         except BaseException as error:
             raise self.failure(f"raised {values.cause(error)}") from error
         finally:
-            _recycle_django_connections()
+            close_django_connections()
 
     def failure(self, cause: str, kind: type[FactoryFailed] = FactoryFailed) -> FactoryFailed:
         return kind(f"The payload factory {self._row.payload_factory} {cause}")
@@ -114,7 +113,7 @@ class _Awaited:
     async def _run(self, awaitable: Awaitable[Any]) -> Any:
         self._task = asyncio.current_task()
         try:
-            return await awaitable
+            return await with_own_django_connections(awaitable)
         except (SystemExit, KeyboardInterrupt) as error:  # These would stop the loop.
             raise RuntimeError(values.cause(error)) from None
 
@@ -134,8 +133,3 @@ class _Awaited:
                 loop = cls._loops[os.getpid()] = asyncio.new_event_loop()
                 threading.Thread(target=loop.run_forever, name="taskq-async", daemon=True).start()
             return loop
-
-
-def _recycle_django_connections() -> None:
-    if "django.db" in sys.modules and sys.modules["django.conf"].settings.configured:
-        sys.modules["django.db"].close_old_connections()
