@@ -2,7 +2,6 @@
 
 from datetime import datetime, timedelta
 from typing import Any
-from zoneinfo import ZoneInfo
 
 from celery import Celery
 from celery.beat import DEFAULT_MAX_INTERVAL
@@ -10,13 +9,14 @@ from celery.beat import DEFAULT_MAX_INTERVAL
 from celery_taskq_beat.rows import ScheduleRow
 from celery_taskq_beat.rules.catch_up import Owed
 from celery_taskq_beat.rules.plan import ON_TIME
+from celery_taskq_beat.rules.zones import zone_named
 
 _SOONEST = 0.1  # seconds; each question costs a write
 
 
 def owed_by(schedule: Any, row: ScheduleRow, now: datetime, app: Celery) -> Owed:
     """For these rows, the next slot is the time at which to ask again."""
-    zone = ZoneInfo(row.timezone)
+    zone = zone_named(row.timezone)
     last_run_at = max(time for time in (row.anchor, row.last_fired_at) if time)
     schedule.app = app
     borrows_clock = getattr(schedule, "nowfun", None) is None

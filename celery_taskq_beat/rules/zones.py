@@ -1,6 +1,10 @@
 """Time zones: their names, and the stretches of time in which their clocks run evenly."""
 
+import io
+import re
+import struct
 from bisect import bisect_left
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta, tzinfo
 from functools import cache, lru_cache
 from itertools import pairwise
@@ -10,6 +14,9 @@ from zoneinfo import ZoneInfo, available_timezones
 from celery_taskq_beat.errors import InvalidInput, nearest, quoted
 from celery_taskq_beat.rules.series import DAY
 
+# Marks a zone that is given by its POSIX rule. Bare, `UTC+8` would be taken for its opposite.
+POSIX_PREFIX = "TZ="
+_POSIX_RULE = re.compile(r"(?=.{4,61}$)(?:[A-Za-z]+|<[\w+-]+>)[+-]?\d[\w<>+:,./-]*", re.ASCII)
 _BLOCK = 128 * DAY
 # zoneinfo does not list its changes, so we probe. No zone has undone a change within six days.
 _PROBE = 4 * DAY
@@ -33,7 +40,9 @@ def read_timezone(value: object) -> str:
         raise InvalidInput(
             f"timezone {quoted(value)} has no IANA name. Give one such as 'Europe/Paris'."
         )
-    spelling = "_".join(name.lstrip("\ufeff").lower().split())
+    if name.startswith(POSIX_PREFIX) and (zone := _from_posix(name)):
+        return _name_of_offset(zone.utcoffset(None)) or name
+    spelling = "_".join(name[:1000].lstrip("\ufeff").lower().split())
     if spelling in ("utc", "z"):
         return "UTC"
     names = _names()
@@ -50,11 +59,24 @@ def read_timezone(value: object) -> str:
 def _name_of(zone: tzinfo) -> object:
     if name := getattr(zone, "key", None) or getattr(zone, "zone", None):  # zoneinfo, pytz
         return name
-    offset = zone.utcoffset(None)
+    return _name_of_offset(zone.utcoffset(None))
+
+
+def _name_of_offset(offset: timedelta | None) -> str | None:
     if offset is None or offset % _HOUR or not -12 <= offset // _HOUR <= 14:
         return None
     # The Etc zones have their signs the POSIX way round.
     return f"Etc/GMT{-(offset // _HOUR):+}" if offset else "UTC"
+
+
+def _from_posix(name: str) -> ZoneInfo | None:
+    """zoneinfo reads a POSIX rule only as the last line of a zone file, so it gets an empty one."""
+    rule = name.removeprefix(POSIX_PREFIX)
+    if _POSIX_RULE.fullmatch(rule):
+        empty = struct.pack(">5s15x6l6x4s", b"TZif3", 0, 0, 0, 0, 1, 4, b"UTC")
+        with suppress(ValueError):
+            return ZoneInfo.from_file(io.BytesIO(empty * 2 + f"\n{rule}\n".encode()), key=name)
+    return None
 
 
 @cache
@@ -66,7 +88,7 @@ def _names() -> dict[str, str]:
 @cache
 def zone_named(name: str) -> tzinfo:
     name = read_timezone(name)
-    return UTC if name == "UTC" else ZoneInfo(name)
+    return UTC if name == "UTC" else _from_posix(name) or ZoneInfo(name)
 
 
 def stretch_at(zone: str, second: int) -> Stretch:
