@@ -1,18 +1,22 @@
 """Reads the plain values that users give: durations, instants, counts, choices and names."""
 
-import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime, timedelta
+from itertools import islice
 from typing import TypeVar
 
 from celery_taskq_beat.errors import InvalidInput, TaskqError, nearest, quoted
 
 MAX_NAME_LENGTH = 255
 MAX_TEXT_LENGTH = 2000
+MAX_TAGS = 50
+MAX_ITEMS = 1_000_000
 MAX_COUNT = 2**31 - 1
 MAX_DURATION = timedelta(days=36525)
 
+_MOST_TAGS_READ = 10_000  # with repeats
+_MAX_SPELLING = 100  # characters of a duration or a number
 _UNIT_NAMES = {
     0.001: "ms millisecond milliseconds",
     1: "s sec secs second seconds",
@@ -36,6 +40,8 @@ Value = TypeVar("Value")
 def seconds_in(text: str) -> float | None:
     """The seconds that `90`, `48h` or `1 hour 30 min` stand for; `None` for any other text."""
     text = text.strip().lower()
+    if len(text) > _MAX_SPELLING:
+        return None
     if re.fullmatch(_NUMBER, text):
         return float(text)
     parts = _DURATION_PART.findall(text)
@@ -50,10 +56,10 @@ def duration(field: str, value: object, *, positive: bool = False) -> timedelta:
         seconds = value.total_seconds()
     elif isinstance(value, str):
         seconds = seconds_in(value)
-    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or math.isnan(seconds):
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or seconds != seconds:
         raise InvalidInput(
             f"{field} {quoted(value)} is not a duration. "
-            "Give seconds, a timedelta, or text such as '90s' or '48h'."
+            "Give seconds, a timedelta, or text such as '90s' or '48h', of at most 100 years."
         )
     if not (1e-6 if positive else 0) <= seconds <= MAX_DURATION.total_seconds():
         least = "more than 0" if positive else "0 or more"
@@ -86,7 +92,9 @@ def instant(field: str, value: object) -> datetime:
 
 
 def count(field: str, value: object, *, least: int = 0, most: int = MAX_COUNT) -> int:
-    number = int(value) if isinstance(value, str) and value.strip().isdecimal() else value
+    number = value
+    if isinstance(value, str) and len(value) <= _MAX_SPELLING and value.strip().isdecimal():
+        number = int(value)
     number = int(number) if isinstance(number, float) and number.is_integer() else number
     if isinstance(number, bool) or not isinstance(number, int) or not least <= number <= most:
         raise InvalidInput(
@@ -96,20 +104,34 @@ def count(field: str, value: object, *, least: int = 0, most: int = MAX_COUNT) -
 
 
 def flag(field: str, value: object) -> bool:
-    truth = _TRUTH.get(str(value).strip().lower())
+    truth = _TRUTH.get(_word(value))
     if truth is None:
         raise InvalidInput(f"{field} is {quoted(value)}. Give True or False.")
     return truth
 
 
 def choice(field: str, value: object, choices: Sequence[Choice]) -> Choice:
-    word = str(value).strip().lower().replace("-", "_").replace(" ", "_")
+    word = _word(value).replace("-", "_").replace(" ", "_")
     if not isinstance(value, str) or word not in choices:
         raise InvalidInput(
             f"{field} {quoted(value)} is unknown.{nearest(word, choices)} "
             f"Choose from: {', '.join(choices)}."
         )
     return choices[choices.index(word)]
+
+
+def _word(value: object) -> str:
+    """A container or a huge number is no word, and spelling it out could take for ever."""
+    is_bulky = isinstance(value, Iterable | int)
+    return (str(value) if isinstance(value, str) or not is_bulky else quoted(value)).strip().lower()
+
+
+def items(field: str, value: Iterable[Value], most: int = MAX_ITEMS) -> list[Value]:
+    """Reads no further than the limit, since an iterator may be endless."""
+    found = list(islice(value, most + 1))
+    if len(found) > most:
+        raise InvalidInput(f"{field} has over {most:,} items. Give at most {most:,} at a time.")
+    return found
 
 
 def text(field: str, value: object, limit: int = MAX_TEXT_LENGTH) -> str:
@@ -143,10 +165,11 @@ def tags(value: object) -> tuple[str, ...]:
     given = (value,) if isinstance(value, str) else value or ()
     if not isinstance(given, Iterable):
         raise InvalidInput(f"tags {quoted(value)} is not a list. Give a list of strings.")
-    checked = sorted({tag("tag", each) for each in given})
-    if len(checked) > 50:
-        raise InvalidInput(f"There are {len(checked)} tags. Give at most 50.")
-    return tuple(checked)
+    read = [tag("tag", each) for each in islice(given, _MOST_TAGS_READ + 1)]
+    if len(read) > _MOST_TAGS_READ or len(set(read)) > MAX_TAGS:
+        number = f"over {_MOST_TAGS_READ:,}" if len(read) > _MOST_TAGS_READ else len(set(read))
+        raise InvalidInput(f"There are {number} tags. Give at most {MAX_TAGS}.")
+    return tuple(sorted(set(read)))
 
 
 def cause(error: BaseException) -> str:
