@@ -88,6 +88,6 @@ class Line:
         connection.ensure_connection(max_retries=0, reraise_as_library_errors=False)
         if transport.driver_name == "py-amqp":
             return RabbitBroker(connection)
-        if transport.driver_type == "redis" and transport.implements.batch_publish:
+        if transport.driver_type == "redis":
             return RedisBroker(connection)
         return Broker(connection)

@@ -1,8 +1,9 @@
 """Carries parcels to Redis: one pipeline a flush, and in it one LPUSH a queue."""
 
+from copy import copy as shallow_copy
 from functools import cache
 from itertools import count
-from typing import Any
+from typing import Any, Self
 from uuid import uuid4
 
 from kombu import Connection
@@ -17,11 +18,35 @@ _PROBE_KEY = "_taskq.probe"
 _REFUSALS = ("WRONGTYPE", "permissions to access")
 
 
-class _Commands(list[tuple[str, tuple[Any, ...]]]):
-    """Takes the place of kombu's `PublishBatch`, which cannot tell which messages failed."""
+_Command = tuple[str, tuple[Any, ...]]
 
-    def add(self, name: str, *args: Any) -> None:
-        self.append((name, args))
+
+class _CommandRecorder:
+    """Stands for redis-py's client, or its pipeline, while kombu writes a message."""
+
+    def __init__(self) -> None:
+        self.commands: list[_Command] = []
+
+    def lpush(self, *args: Any) -> None:
+        self.commands.append(("lpush", args))
+
+    def publish(self, *args: Any) -> None:
+        self.commands.append(("publish", args))
+
+    def pexpire(self, *args: Any) -> None:
+        self.commands.append(("pexpire", args))
+
+    def pipeline(self) -> Self:
+        return self
+
+    def execute(self) -> None:
+        """The commands go out with the next flush."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        pass
 
 
 class RedisBroker(Broker):
@@ -35,7 +60,13 @@ class RedisBroker(Broker):
         # As unique as kombu's UUID a message, at a tenth of the cost.
         tag = f"{str(uuid4())[:24]}{{:012x}}"
         self.channel._next_delivery_tag = map(tag.format, count()).__next__
-        self._buffer: list[tuple[Parcel, _Commands]] = []
+        # Messages are written by a twin of the channel, whose client only records. Declarations
+        # and lookups stay with the channel itself, and reach the server at once.
+        self._recorder = _CommandRecorder()
+        twin = shallow_copy(self.channel)
+        twin.conn_or_acquire = self._recorder.pipeline
+        self.channel._put, self.channel._put_fanout = twin._put, twin._put_fanout
+        self._buffer: list[tuple[Parcel, list[_Command]]] = []
 
     def check(self, is_idle: bool) -> None:
         if is_idle:
@@ -60,11 +91,10 @@ class RedisBroker(Broker):
             return
         ready = []
         for parcel in parcels:
-            commands = _Commands()
+            commands: list[_Command] = []
+            self._recorder.commands = commands
             try:
-                self.channel.basic_publish(
-                    parcel.message, parcel.exchange, parcel.routing_key, _publish_batch=commands
-                )
+                self.channel.basic_publish(parcel.message, parcel.exchange, parcel.routing_key)
             except MALFORMED as error:
                 parcel.refusal = malformed(error)
             else:

@@ -13,6 +13,7 @@ from celery.app.routes import MapRoute, Router
 from celery.utils.nodenames import anon_nodename
 from celery.utils.saferepr import saferepr
 
+from celery_taskq_beat import compat
 from celery_taskq_beat.publisher.recorder import Recorder
 
 _SCALARS = frozenset({str, int, float, bool, type(None)})
@@ -32,14 +33,15 @@ class Shortcut:
         self._actor = actor
         self._amqp = amqp
         self._create, self._send = amqp.create_task_message, amqp.send_task_message
-        self._levels = conf.task_repr_maxlevels
+        self._levels = compat.repr_levels(app)
         self._check = getattr(task, "__header__", None) if task and task.typing else None
         self._dump_models = None
         if task:
             options = {"ignore_result": task.ignore_result, **task._get_exec_options(), **options}
             options["shadow"] = options.get("shadow") or None
             if options["serializer"] != "pickle":
-                self._dump_models = task._dump_pydantic_arguments
+                self._dump_models = compat.model_dumper(task)
+        options.setdefault("ignore_result", compat.DEFAULT_IGNORE_RESULT)
         taken = {name: options.pop(name, None) for name in _FIELDS}
         self._route = amqp.router.route(options, actor, task_type=task)
         self._route.pop("headers", None)  # a call's own headers replace a route's
