@@ -43,6 +43,7 @@ def sync(*, dry_run: bool = False, adopt: bool = False, app: Celery | None = Non
         tenancy = beats.read_tenancy(link, lock=not dry_run)
         if not adopt:
             apply.require_own_store(tenancy, runtime.app)
+        apply.leave_beats_own(link, declarations)
         others = [b.id for b in beats.live(link) if b.fingerprint != declarations.fingerprint]
         if dry_run:
             changes = Summary()
@@ -57,7 +58,11 @@ def sync(*, dry_run: bool = False, adopt: bool = False, app: Celery | None = Non
             )
         else:
             changes = apply.apply(link, runtime.app, declarations, revert_auto_disables=False)
-    return Synced(changes, declarations.problems + changes.problems, declarations.warnings, others)
+    warnings = declarations.warnings + [
+        f"Beat adds {name!r} of {actor!r} when it starts, so it is left as it is."
+        for actor, name in sorted(declarations.left_alone)
+    ]
+    return Synced(changes, declarations.problems + changes.problems, warnings, others)
 
 
 def get_limit(actor: Any, *, app: Celery | None = None, connection: Any = None) -> Limit:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from celery import Celery
 
-from celery_taskq_beat.declarations.collect import Declarations
+from celery_taskq_beat.declarations.collect import BEATS_OWN, Declarations
 from celery_taskq_beat.errors import StoreNotReady
 from celery_taskq_beat.rows import Identity, ScheduleRow
 from celery_taskq_beat.rules import reconcile
@@ -48,6 +48,17 @@ def require_own_store(tenancy: Tenancy, app: Celery) -> None:
         )
 
 
+def leave_beats_own(link: Link, declarations: Declarations) -> None:
+    """Outside beat, what beat added at its start would look as if the code had dropped it."""
+    declarations.leave_alone(
+        {
+            (row.actor, row.name): row.declaration
+            for row in schedules.declared(link)
+            if row.declaration.startswith(BEATS_OWN) and not row.retired
+        }
+    )
+
+
 def changes_in_steps(
     link: Link, declarations: Declarations, *, revert_auto_disables: bool, lock: bool
 ) -> Iterator[Changes]:
@@ -56,6 +67,8 @@ def changes_in_steps(
     differing = set(declared)
     for row in schedules.declared(link):
         identity = (row.actor, row.name)
+        if identity in declarations.left_alone:
+            continue
         declaration = declared.get(identity)
         if declaration is None:
             differing.update([] if row.retired else [identity])

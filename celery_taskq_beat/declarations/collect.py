@@ -11,7 +11,11 @@ from celery.beat import BeatLazyFunc
 from celery_taskq_beat import values
 from celery_taskq_beat.calls import call_of
 from celery_taskq_beat.declarations.entries import entries_of, spec_of
-from celery_taskq_beat.declarations.registry import declared_twice, get_registered_crons
+from celery_taskq_beat.declarations.registry import (
+    came_after_start,
+    declared_twice,
+    get_registered_crons,
+)
 from celery_taskq_beat.definitions import Definer
 from celery_taskq_beat.errors import InvalidInput, nearest, quoted
 from celery_taskq_beat.model import Call
@@ -33,6 +37,8 @@ _DIGESTED_UNLESS_DEFAULT = {
     for name, option in sorted(STORED_OPTIONS.items())
     if name not in _ALWAYS_DIGESTED
 }
+# It starts the digest of a declaration that only a running beat has, as one added in `beat_init`.
+BEATS_OWN = "+"
 
 
 class Declarations:
@@ -44,9 +50,16 @@ class Declarations:
         self.lazy_calls: dict[Identity, Call] = {}
         self.problems: list[str] = []
         self.warnings: list[str] = []
+        self.left_alone: dict[Identity, str] = {}  # with the stored digests
         self._runtime = runtime
         self._definer = Definer(runtime)
         self._gather(added or {})
+
+    def leave_alone(self, stored_digests: Mapping[Identity, str]) -> None:
+        """Takes stored declarations as they are. Call it before reading the fingerprint."""
+        self.left_alone = dict(stored_digests)
+        for identity in stored_digests:
+            self.by_identity.pop(identity, None)
 
     @cached_property
     def digests(self) -> frozenset[str]:
@@ -54,15 +67,18 @@ class Declarations:
 
     @cached_property
     def fingerprint(self) -> str:
-        return _digest("".join(sorted(self.digests)))
+        return _digest("".join(sorted([*self.digests, *self.left_alone.values()])))
 
     def _gather(self, added: Mapping[str, Any]) -> None:
         app = self._runtime.app
         crons = get_registered_crons(app=app)
+        beats_own: set[Identity] = set()
         for entry in entries_of(app, added):
             origin = f"The beat_schedule entry {quoted(entry.name)}"
             try:
-                self._add(*spec_of(entry), in_beat_schedule=True)
+                identity = self._add(*spec_of(entry), in_beat_schedule=True)
+                if entry.is_beats_own:
+                    beats_own.add(identity)
             except Exception as error:
                 self.problems.append(f"{origin} will not run. {values.cause(error)}")
         for actor in sorted({actor for actor, _ in self.by_identity} - app.tasks.keys()):
@@ -70,13 +86,18 @@ class Declarations:
             self.warnings.append(f"The app has no task {actor!r}; it is sent by name.{hint}")
         for spec in crons:
             try:
-                self._add(spec, None, in_beat_schedule=False)
+                identity = self._add(spec, None, in_beat_schedule=False)
+                if came_after_start(app, spec):
+                    beats_own.add(identity)
             except Exception as error:
                 self.problems.append(f"{spec!r} will not run. {values.cause(error)}")
+        for identity in beats_own:
+            found = self.by_identity[identity]
+            self.by_identity[identity] = found._replace(digest=BEATS_OWN + found.digest[1:])
 
     def _add(
         self, spec: CronScheduleSpec, last_run_at: datetime | None, *, in_beat_schedule: bool
-    ) -> None:
+    ) -> Identity:
         runtime, codec = self._runtime, self._runtime.codec
         given = (spec.actor, spec.args, spec.static_payload, spec.options)
         call = call_of(runtime.app, *given, may_be_remote=in_beat_schedule)
@@ -103,6 +124,7 @@ class Declarations:
             self.lazy_calls[identity] = call
         if spec.kind == "local":
             self.local_schedules[identity] = spec.cron_expr
+        return identity
 
 
 def with_lazy_values(call: Call, evaluate: Callable[[Any], Any] = lambda lazy: lazy()) -> Call:

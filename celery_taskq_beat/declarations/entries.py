@@ -11,8 +11,10 @@ from uuid import UUID
 from celery import Celery, beat, schedules
 
 from celery_taskq_beat import values
+from celery_taskq_beat.declarations.registry import came_after_start
 from celery_taskq_beat.errors import InvalidInput
-from celery_taskq_beat.spec import OPTIONS, CronScheduleSpec, check_option_names
+from celery_taskq_beat.options import OPTIONS
+from celery_taskq_beat.spec import CronScheduleSpec, check_option_names
 
 _CELERY_KEYS = ("task", "schedule", "kwargs", "relative", "last_run_at", "total_run_count", "app")
 # The others are such common words that a router or an `apply_async` override may be using them.
@@ -23,6 +25,7 @@ _CANVAS_TASKS = ("celery.chain", "celery.group", "celery.chord")
 class Entry(NamedTuple):
     name: str
     given: Any
+    is_beats_own: bool = False  # added in a running beat, so other processes cannot see it
 
 
 def entries_of(app: Celery, added: Mapping[str, Any]) -> Iterator[Entry]:
@@ -32,6 +35,7 @@ def entries_of(app: Celery, added: Mapping[str, Any]) -> Iterator[Entry]:
     defaults.install_default_entries(given)
     taken: set[str] = set()
     for key, entry in {**given, **defaults.data}.items():
+        is_beats_own = key in added or (key in given and came_after_start(app, entry))
         if isinstance(entry, beat.ScheduleEntry):
             entry = {**vars(entry), "last_run_at": None}
         elif isinstance(entry, list | tuple):
@@ -41,7 +45,7 @@ def entries_of(app: Celery, added: Mapping[str, Any]) -> Iterator[Entry]:
         while name in taken:  # Two keys that differed only in a memory address.
             name += "+"
         taken.add(name)
-        yield Entry(name, entry)
+        yield Entry(name, entry, is_beats_own)
 
 
 def declared_name(key: str, entry: Any) -> str:

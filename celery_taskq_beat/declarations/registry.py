@@ -13,6 +13,7 @@ from celery_taskq_beat.spec import CronScheduleSpec
 
 _ATTRIBUTE = "_taskq_crons"
 _EARLY = "_taskq_early_crons"
+_BEFORE_BEAT = "_taskq_declared_before_beat"
 
 
 def cron(
@@ -40,6 +41,17 @@ def get_registered_crons(*, app: Celery | None = None) -> list[CronScheduleSpec]
     for spec in vars(app).pop(_EARLY, ()):
         _add(app, spec)
     return list(_registry(app).values())
+
+
+def note_start_of_beat(app: Celery) -> None:
+    """What is declared from now on, as in `beat_init`, is known to no other kind of process."""
+    known = [*app.conf.beat_schedule.values(), *get_registered_crons(app=app)]
+    setattr(app, _BEFORE_BEAT, {id(each): each for each in known})
+
+
+def came_after_start(app: Celery, entry_or_spec: object) -> bool:
+    known = vars(app).get(_BEFORE_BEAT)
+    return known is not None and id(entry_or_spec) not in known
 
 
 def _keep_for_later(spec: CronScheduleSpec, app: Celery) -> None:
