@@ -31,7 +31,7 @@ def as_payload(name: str, value: Any) -> dict[str, Any]:
 def as_arguments(name: str, value: object) -> tuple[Any, ...]:
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
         raise InvalidInput(f"{name} is a {type(value).__name__}. Give a list or a tuple.")
-    return tuple(value)
+    return tuple(values.items(name, value))
 
 
 def _factory_path(name: str, value: Any) -> str:

@@ -53,7 +53,11 @@ class ManualClock:
 
 
 def _span(units: Mapping[str, float]) -> timedelta:
-    return values.duration("The time to advance", timedelta(**units))
+    try:
+        span = timedelta(**units)
+    except OverflowError:
+        span = timedelta.max
+    return values.duration("The time to advance", span)
 
 
 @dataclass(frozen=True)

@@ -173,7 +173,7 @@ class ScheduleHandle(ScheduleFields):
 
     def next_slots(self, n: int = 5, *, connection: Any = None) -> list[datetime]:
         """The owed slot and those after it. Empty while the schedule cannot fire."""
-        n = values.count("n", n)
+        n = values.count("n", n, most=values.MAX_SLOTS_LISTED)
         row = self.refresh(connection=connection).row
         if row.next_slot is None:
             return []

@@ -86,7 +86,7 @@ def schedule_many(
     one_offs: Iterable[OneOff], *, app: Celery | None = None, connection: Any = None
 ) -> list[ScheduledEntry]:
     """Stores all of them, or none. Of several with one `run_key`, the last stands."""
-    one_offs = list(one_offs)
+    one_offs = values.items("one_offs", one_offs)
     for one_off in one_offs:
         if not isinstance(one_off, OneOff):
             raise InvalidInput(f"An entry is a {type(one_off).__name__}. Give OneOff objects.")

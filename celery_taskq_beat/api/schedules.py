@@ -46,7 +46,7 @@ def create_schedules(
     connection: Any = None,
 ) -> list[ScheduleHandle]:
     """Stores all of them, or none."""
-    specs = list(specs)
+    specs = values.items("specs", specs)
     for spec in specs:
         if not isinstance(spec, CronScheduleSpec):
             raise InvalidInput(f"A spec is a {type(spec).__name__}. Give CronScheduleSpec objects.")

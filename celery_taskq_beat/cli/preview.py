@@ -16,8 +16,6 @@ from celery_taskq_beat.rules.slots import slots_after
 from celery_taskq_beat.rules.when import seed_of
 from celery_taskq_beat.spec import CronScheduleSpec
 
-_MOST_SLOTS = 100_000
-
 
 @click.command("next")
 @expression_argument("EXPRESSION")
@@ -38,7 +36,7 @@ def next_(
 
     EXPRESSION is a cron string, an interval such as 90s, or an RRULE.
     """
-    most = values.count("--count", count, least=1, most=_MOST_SLOTS)
+    most = values.count("--count", count, least=1, most=values.MAX_SLOTS_LISTED)
     zone, now = zone_for(current_app(), timezone), datetime.now(UTC).replace(microsecond=0)
     spec = CronScheduleSpec(None, when, dst_strategy=dst_strategy, exclude=exclude)  # type: ignore[arg-type]
     start = InstantReader(zone, now).optional("--after", after) or now

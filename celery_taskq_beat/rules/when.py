@@ -11,6 +11,7 @@ from celery_taskq_beat.errors import InvalidInput, nearest, quoted
 from celery_taskq_beat.model import Kind, Timing
 from celery_taskq_beat.rules.cron import ALIASES, FIELD_NAMES, HASHED, field_text, parse_cron
 from celery_taskq_beat.rules.exclusions import parse_exclusion
+from celery_taskq_beat.rules.host_zone import name_of_app_zone
 from celery_taskq_beat.rules.intervals import interval_seconds
 from celery_taskq_beat.rules.local_description import local_description
 from celery_taskq_beat.rules.quartz import refuse_quartz, seconds_first_hint
@@ -129,8 +130,8 @@ def _rule_text(text: str) -> str:
 def app_timezone(app: Any) -> str:
     """The zone in which Celery reads the app's crontabs."""
     if app.conf.timezone:
-        return read_timezone(app.conf.timezone)
-    return "UTC" if app.conf.enable_utc else read_timezone(app.timezone)
+        return name_of_app_zone(app.conf.timezone)
+    return "UTC" if app.conf.enable_utc else name_of_app_zone(app.timezone)
 
 
 def read_exclude(value: object) -> tuple[str, ...]:
@@ -140,7 +141,9 @@ def read_exclude(value: object) -> tuple[str, ...]:
     given = value if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
     items: set[str] = set()
     for number, item in enumerate(given):
-        lines = item.splitlines() if isinstance(item, str) else [item]
+        lines = (
+            values.text("exclude", item, 10**6).splitlines() if isinstance(item, str) else [item]
+        )
         items.update(
             _exclusion(line) for line in lines if not isinstance(line, str) or line.strip()
         )
