@@ -160,6 +160,7 @@ BARE_LOOPS = {
 
 _BARE_LOOP = """
 import time
+from contextlib import nullcontext
 
 producer = app.amqp.Producer(app.connection_for_write(), auto_declare=False)
 queue = app.amqp.queues[app.conf.task_default_queue]
@@ -168,7 +169,7 @@ headers, properties, body, _ = app.amqp.as_task_v2("0" * 36, "note", [0], {{}})
 print({ready!r})
 time.sleep(max(0, {slot} - time.time()))
 for first in range(0, {due}, 500):
-    with producer.batch():
+    with getattr(producer, "batch", nullcontext)():
         for n in range(first, min(first + 500, {due})):
             {send}
 time.sleep(600)
@@ -176,7 +177,10 @@ time.sleep(600)
 
 
 def bare_burst(name, options, broker_kind):
-    """Seconds to send as many messages with no scheduler: pipelined on Redis, with no confirms."""
+    """Seconds to send as many messages with no scheduler: with no confirms.
+
+    On Redis they are pipelined, where kombu can (from 5.7).
+    """
 
     def run(lead):
         progress(f"{name} on {broker_kind}")

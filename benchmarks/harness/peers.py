@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.harness.report import progress
 
-FOLDER = Path(__file__).resolve().parents[2] / ".venv-peers"
+FOLDER = Path(__file__).resolve().parents[2] / ".venv-peers" / f"celery-{version('celery')}"
 PEERS = ["celery-redbeat==2.4.2", "django-celery-beat==2.9.0", "sqlalchemy-celery-beat==0.9.1"]
 SAME_AS_OURS = [
     "celery",

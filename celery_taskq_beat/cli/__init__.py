@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import Any
 
 import click
+from celery.bin.base import handle_preload_options
 
 # Each command's module and name there, under the headings of `--help`.
 SECTIONS = {
@@ -81,7 +82,9 @@ class _LazyGroup(click.Group):
     metavar="FILE",
     help="Use the default SQLite store of a beat that was started with -s FILE.",
 )
-def taskq(schedule_file: str | None) -> None:
+@click.pass_context
+@handle_preload_options  # type: ignore[untyped-decorator]
+def taskq(ctx: click.Context, /, schedule_file: str | None, **preload_options: Any) -> None:
     """See and steer schedules, one-offs and their fires."""
     if schedule_file:
         from celery_taskq_beat.cli.support import use_schedule_file

@@ -42,7 +42,8 @@ def plain_errors() -> Iterator[None]:
         raise click.ClickException(printable(in_shell_words(str(error)))) from None
     except click.UsageError as error:
         message = error.format_message()
-        if isinstance(error, click.exceptions.NoArgsIsHelpError) or printable(message) == message:
+        # A group that was given no command raises its help, whose line breaks must stay.
+        if printable(message) == message or (error.ctx and message == error.ctx.get_help()):
             raise
         raise click.UsageError(printable(message), error.ctx) from None
 

@@ -13,7 +13,7 @@ from kombu import Connection, Exchange, Queue
 from kombu.common import Broadcast
 
 from celery_taskq_beat.publisher import Publisher
-from tests.support.marks import on_rabbitmq, on_redis
+from tests.support.marks import needs_celery, on_rabbitmq, on_redis
 from tests.support.publishing import add_job, arrived, outgoing, publish, task_ids
 from tests.support.servers import free_port
 from tests.support.waiting import wait_until
@@ -80,7 +80,11 @@ def test_a_large_batch_arrives_in_order_in_few_round_trips(app, broker, publishe
         (outgoing(SECRET, expires="soon"), "ValueError"),
         (outgoing(headers={"a": {SECRET}}), "cannot carry a header"),
         (outgoing(SECRET, exchange="taskq-test-absent", routing_key="a"), "taskq-test-absent"),
-        (outgoing(actor="limits"), "soft_time_limit"),
+        pytest.param(
+            outgoing(actor="limits"),
+            "soft_time_limit",
+            marks=needs_celery(5, 5, "Celery does not compare the limits"),
+        ),
     ],
 )
 def test_a_bad_message_fails_alone(app, broker, publisher, bad, words):

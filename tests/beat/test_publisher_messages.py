@@ -18,6 +18,7 @@ from celery_taskq_beat.codec import Codec
 from celery_taskq_beat.headers import headers_of
 from celery_taskq_beat.publisher.shortcut import Shortcut
 from celery_taskq_beat.settings import Settings
+from tests.support.marks import needs_celery
 from tests.support.publishing import add_job, outgoing, publish
 from tests.support.waiting import wait_until
 
@@ -190,6 +191,7 @@ def test_a_message_equals_stock_beats(app, broker, compare, shortcuts, name):
     assert bool(shortcuts) == is_quick
 
 
+@needs_celery(5, 7, "Celery does not send Pydantic models")
 def test_a_pydantic_task_gets_its_model_dumped(app, compare):
     @app.task(name="job", pydantic=True, shared=False)
     def job(order: Order): ...

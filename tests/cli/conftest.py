@@ -1,5 +1,6 @@
 """Runs `celery taskq` in this process, through Celery's own root command."""
 
+import io
 import json
 import shlex
 
@@ -13,25 +14,38 @@ from celery_taskq_beat.testing import ManualBeat
 MONDAY = "2027-03-01T08:00:00+00:00"
 
 
+class ClosedInput(io.BytesIO):
+    """Before click 8.2, a runner would take the end of its input for an empty answer."""
+
+    def read1(self, size=-1):
+        raise EOFError
+
+
+def runner():
+    """Before click 8.2, a runner merges the two streams unless told not to."""
+    return CliRunner(mix_stderr=False) if hasattr(CliRunner(), "mix_stderr") else CliRunner()
+
+
 class Commands:
     def __init__(self, app):
         self._app = app
 
     def __call__(self, line, *, exits=0, input=None):
-        result = CliRunner().invoke(
+        result = runner().invoke(
             celery,
             ["-A", self._app, "taskq", *shlex.split(line)],
-            input=input,
+            input=ClosedInput() if input is None else input,
             env={"COLUMNS": "80"},
             prog_name="celery",
             catch_exceptions=False,
         )
-        assert result.exit_code == exits, result.output
+        assert result.exit_code == exits, result.stdout + result.stderr
         return result
 
     def text(self, line, **options):
         """Both streams, with no regard to wrapping."""
-        return " ".join(self(line, **options).output.split())
+        result = self(line, **options)
+        return " ".join((result.stdout + result.stderr).split())
 
     def json(self, line, **options):
         return json.loads(self(f"{line} --json", **options).stdout)

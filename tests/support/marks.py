@@ -1,5 +1,6 @@
-"""Marks that run a test on one database or broker, where it would otherwise run on each."""
+"""Marks that run a test on one database or broker instead of each, or on some Celerys only."""
 
+import celery
 import pytest
 
 on_sqlite = pytest.mark.parametrize("store_kind", ["sqlite"])
@@ -7,3 +8,9 @@ on_postgresql = pytest.mark.parametrize("store_kind", ["postgresql"])
 on_mysql = pytest.mark.parametrize("store_kind", ["mysql"])
 on_redis = pytest.mark.parametrize("broker_kind", ["redis"])
 on_rabbitmq = pytest.mark.parametrize("broker_kind", ["rabbitmq"])
+
+
+def needs_celery(major, minor, reason):
+    """Skips the test on an older Celery. `reason` says what that one lacks."""
+    is_older = celery.VERSION[:2] < (major, minor)
+    return pytest.mark.skipif(is_older, reason=f"Before {major}.{minor}, {reason}.")

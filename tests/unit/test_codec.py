@@ -19,6 +19,7 @@ from celery_taskq_beat.codec import Codec
 from celery_taskq_beat.errors import ConfigurationError, InvalidInput, UnreadablePayload
 from celery_taskq_beat.model import Call
 from celery_taskq_beat.settings import Settings
+from tests.support.marks import needs_celery
 
 SECRET = "hunter2"
 OLD, NEW = Fernet.generate_key().decode(), Fernet.generate_key().decode()
@@ -162,6 +163,7 @@ def test_pickle_is_neither_written_nor_read_unless_accepted(app):
     assert "accept_content" in failure(UnreadablePayload, codec_of(app).decode, "job", stored)
 
 
+@needs_celery(5, 7, "Celery does not send Pydantic models")
 def test_models_are_dumped_for_pydantic_tasks_only(app):
     @app.task(name="ship", pydantic=True, shared=False)
     def ship(order: Order): ...

@@ -14,6 +14,7 @@ from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.model import Timing
 from celery_taskq_beat.rules.slots import count_slots, last_slot, next_slot, slots_after
 from celery_taskq_beat.rules.when import read_exclude, read_when, seed_of
+from tests.support.marks import needs_celery
 
 NEW_YORK, LOS_ANGELES = "America/New_York", "America/Los_Angeles"
 SAO_PAULO, BERLIN = "America/Sao_Paulo", "Europe/Berlin"
@@ -141,6 +142,7 @@ def test_a_fractional_interval_does_not_drift():
     assert last_slot(timing, later) == later
 
 
+@needs_celery(5, 7, "Celery counts an interval by the wall clock across a clock change")
 @pytest.mark.parametrize("zone", ["UTC", NEW_YORK, "Asia/Kathmandu", "America/Havana"])
 @pytest.mark.parametrize("seconds", [2.5, 45, 90, 600, 3600, 5400, 18000, 86400, 129600, 604800])
 @pytest.mark.parametrize("anchor", ["2026-03-07 21:47:13.7", "2026-10-31 22:10:59"])
