@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from enum import StrEnum
 from typing import Any, Literal, NamedTuple, Protocol
 
 # `cron` joins the two day fields with OR, `crontab` with AND. `relative` is an interval floored
@@ -15,14 +16,29 @@ Owner = Literal["code", "operator"]
 DisabledBy = Literal["code", "operator", "auto"]
 ScheduleState = Literal["enabled", "disabled", "retired", "finished"]
 Source = Literal["schedule", "once", "manual", "backfill", "call"]
-FireState = Literal[
-    "unsent", "sent", "running", "retrying", "succeeded", "failed", "revoked", "expired", "lost"
-]
 SkipReason = Literal["missed", "overlap", "singleton", "max_pending", "operator", "duplicate"]
 
-UNFINISHED: tuple[FireState, ...] = ("unsent", "sent", "running", "retrying")
+
+class FireState(StrEnum):
+    """Each is equal to its name in lower case. `rules.life_cycle` has the transitions."""
+
+    UNSENT = "unsent"
+    SENT = "sent"
+    RUNNING = "running"
+    RETRYING = "retrying"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    REVOKED = "revoked"
+    EXPIRED = "expired"
+    LOST = "lost"
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+UNFINISHED = (FireState.UNSENT, FireState.SENT, FireState.RUNNING, FireState.RETRYING)
 # A fire in one of these states gives up its idempotency and identity keys, and may be resent.
-UNSUCCESSFUL: tuple[FireState, ...] = ("failed", "lost")
+UNSUCCESSFUL = (FireState.FAILED, FireState.LOST)
 
 # A sender starts no message after SEND_WINDOW and waits BROKER_TIMEOUT for an answer, so it has
 # stopped before its SEND_LEASE lets another beat send the next copy.

@@ -5,8 +5,9 @@ from typing import Literal, NamedTuple
 
 from celery_taskq_beat.model import RUN_LEASE, FireState, Overlap, Source
 from celery_taskq_beat.rules.attempts import Attempt, Doubt, Ending, Outcome
+from celery_taskq_beat.rules.life_cycle import ENDED
 
-_STATES: dict[Ending, FireState] = {
+_STATES: dict[Ending, str] = {
     "succeeded": "succeeded",
     "ignored": "succeeded",
     "replaced": "succeeded",
@@ -17,7 +18,6 @@ _STATES: dict[Ending, FireState] = {
     "retrying": "retrying",
     "requeued": "retrying",
 }
-ENDED: tuple[FireState, ...] = ("succeeded", "failed", "revoked", "expired")
 
 
 class Verdict(NamedTuple):
@@ -138,7 +138,7 @@ def readmit(
 
 
 def state_after(outcome: Outcome) -> FireState:
-    return _STATES[outcome.ending]
+    return FireState(_STATES[outcome.ending])
 
 
 def canvas_lease(due_at: datetime, pending_timeout: timedelta) -> datetime:

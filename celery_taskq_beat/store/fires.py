@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 
-from sqlalchemy import Executable, bindparam, or_, select
+from sqlalchemy import Executable, Update, bindparam, or_, select
 
 from celery_taskq_beat.model import SEND_LEASE, FireState, NewFire
+from celery_taskq_beat.rules.life_cycle import Transition
 from celery_taskq_beat.store.bulk import compress_quickly, insert_rows, update_rows
 from celery_taskq_beat.store.link import Link
 from celery_taskq_beat.store.load import unindexed_state
@@ -15,6 +16,7 @@ from celery_taskq_beat.store.queries import (
     with_heavy_payloads,
 )
 from celery_taskq_beat.store.tables import fires
+from celery_taskq_beat.store.transitions import move
 
 _INSERT = fires.insert()
 _unsent = fires.c.state == "unsent"
@@ -79,25 +81,26 @@ def mark_sent(link: Link, fire_ids: Sequence[str], etas: Mapping[str, datetime])
 def _mark_sent(link: Link, delayed: bool) -> Executable:
     chosen = fires.c.id == bindparam("fire") if delayed else link.dialect.among(fires.c.id, "keys")
     seen_at = bindparam("eta") if delayed else link.clock()
-    sent = fires.update().where(chosen, _still_unsent)
-    return sent.values(state="sent", sent_at=link.clock(), seen_at=seen_at, error=None)
+    sent = move(fires, Transition.SEND, sent_at=link.clock(), seen_at=seen_at, error=None)
+    return sent.where(chosen)
 
 
 def mark_refused(link: Link, reasons: Mapping[str, str]) -> None:
     now = link.clock()
-    _note(link, reasons, state="failed", seen_at=now, finished_at=now)
+    _note(link, reasons, move(fires, Transition.REFUSE, seen_at=now, finished_at=now))
 
 
 def postpone(link: Link, reasons: Mapping[str, str], delay: timedelta) -> None:
     """Keeps fires unsent, with the reason, for any beat to try again later."""
-    _note(link, reasons, seen_at=link.clock(delay - SEND_LEASE), sender=None)
+    unsent = fires.update().where(_still_unsent)
+    _note(link, reasons, unsent.values(seen_at=link.clock(delay - SEND_LEASE), sender=None))
 
 
-def _note(link: Link, reasons: Mapping[str, str], **changes: object) -> None:
+def _note(link: Link, reasons: Mapping[str, str], update: Update) -> None:
     if reasons:
-        update = fires.update().where(fires.c.id == bindparam("fire"), _still_unsent)
+        update = update.where(fires.c.id == bindparam("fire"))
         rows = [{"fire": fire_id, "reason": reason} for fire_id, reason in reasons.items()]
-        link.execute(update.values(error=bindparam("reason"), **changes), rows)
+        link.execute(update.values(error=bindparam("reason")), rows)
 
 
 def read(link: Link, fire_id: str, *, lock: bool) -> tuple[NewFire, FireState, str | None] | None:

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, and_, func, literal_column, or_, select
 
@@ -150,7 +150,7 @@ def postponed_one_offs(link: Link, cutoff: datetime, latest_retry: datetime) -> 
 
 def has_moved(link: Link, actor: str, since: datetime) -> bool:
     """Whether a fire of the actor has been sent, started or ended lately."""
-    states = [state for state in get_args(FireState) if state != "unsent"]
+    states = [state for state in FireState if state != "unsent"]
     query = select(fires.c.id).where(
         fires.c.actor == actor,
         fires.c.state.in_(states),
@@ -170,7 +170,7 @@ def postponed_fires(link: Link) -> Count:
     return _find(link, fires.c.seen_at, fires.c.state == "unsent", fires.c.error.is_not(None)).total
 
 
-def fires_in(link: Link, state: FireState, since: datetime, until: datetime) -> Count:
+def fires_in(link: Link, state: str, since: datetime, until: datetime) -> Count:
     """Those that entered the state in that time, and have not been resent."""
     seen_at = fires.c.seen_at
     within = (seen_at > since, seen_at <= until)

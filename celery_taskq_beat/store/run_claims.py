@@ -7,7 +7,8 @@ from sqlalchemy import ColumnElement, Executable, Integer, Table, and_, bindpara
 
 from celery_taskq_beat.rules import runs as rules
 from celery_taskq_beat.rules.attempts import Attempt, Outcome
-from celery_taskq_beat.rules.runs import ENDED, Case, Run
+from celery_taskq_beat.rules.life_cycle import ENDED
+from celery_taskq_beat.rules.runs import Case, Run
 from celery_taskq_beat.store.link import Link
 from celery_taskq_beat.store.run_tables import members
 from celery_taskq_beat.store.runs import fire_id_in, is_open, table_of

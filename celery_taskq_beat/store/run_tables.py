@@ -2,14 +2,23 @@
 
 from typing import Any
 
-from sqlalchemy import Boolean, Column, Index, Integer, String, Table, false
+from sqlalchemy import Boolean, Column, Dialect, Index, Integer, String, Table, TypeDecorator, false
 
+from celery_taskq_beat.model import FireState
 from celery_taskq_beat.store.columns import Exact, FireId, Instant, metadata
+
+
+class _State(TypeDecorator[FireState]):
+    impl = String(16)
+    cache_ok = True
+
+    def process_result_value(self, value: str | None, dialect: Dialect) -> FireState | None:
+        return FireState(value) if value else None
 
 
 def _attempt_columns() -> list[Column[Any]]:
     return [
-        Column("state", String(16), nullable=False),
+        Column("state", _State, nullable=False),
         # When the state's timeout starts: the claim, the send or its eta, the latest renewal.
         # For a finished run, its end. A running canvas holds its lease ahead, for its next task.
         Column("seen_at", Instant, nullable=False),

@@ -8,11 +8,13 @@ from sqlalchemy import ColumnElement, Executable, Table, exists, or_, select
 
 from celery_taskq_beat.model import RUN_LEASE
 from celery_taskq_beat.rules.attempts import Attempt
+from celery_taskq_beat.rules.life_cycle import Transition
 from celery_taskq_beat.store.bulk import chunks
 from celery_taskq_beat.store.link import Link
 from celery_taskq_beat.store.queries import change_among, delete_among
 from celery_taskq_beat.store.run_tables import catching_up, members
 from celery_taskq_beat.store.tables import fires
+from celery_taskq_beat.store.transitions import move
 
 LOST = "Its worker stopped reporting."
 
@@ -85,9 +87,9 @@ def _renew(link: Link, table: Table) -> Executable:
     if table is fires:
         held &= fires.c.ends_reached.is_(None)
     return (
-        table.update()
+        move(table, Transition.RENEW)
         .where(held)
-        .values(state="running", seen_at=link.clock(), finished_at=None, error=None)
+        .values(seen_at=link.clock(), finished_at=None, error=None)
     )
 
 
@@ -126,16 +128,16 @@ def _abandoned(link: Link) -> Executable:
 
 def _lose(link: Link, table: Table) -> Executable:
     return (
-        table.update()
+        move(table, Transition.LOSE)
         .where(_chosen(link, table), _is_lost(link, table))
-        .values(state="lost", seen_at=link.clock(), finished_at=link.clock(), error=LOST, late=True)
+        .values(seen_at=link.clock(), finished_at=link.clock(), error=LOST, late=True)
     )
 
 
 def _release_stalled(link: Link) -> Executable:
     """A canvas whose next task is overdue stops blocking, like a retry that is overdue."""
     return (
-        fires.update()
+        move(fires, Transition.STALL)
         .where(_chosen(link, fires), _is_stalled(link))
-        .values(state="retrying", seen_at=fires.c.created_at)
+        .values(seen_at=fires.c.created_at)
     )
