@@ -48,11 +48,13 @@ def python(arguments):
 
 
 def main(command="", *arguments):
+    # mysqlclient needs a compiler. Without it its tests skip, which CI does not allow.
+    checks = "[test,test-mysqlclient,lint]" if os.environ.get("CI") else "[test,lint]"
     plans = {
         "demo": ("", [["examples/quickstart/demo.py", *arguments]]),
-        "test": ("[test,lint]", [*LINT, [*PYTEST, *arguments]]),
-        "lint": ("[test,lint]", LINT),
-        "bench": ("[test,lint]", [["-m", "benchmarks", *arguments]]),
+        "test": (checks, [*LINT, [*PYTEST, *arguments]]),
+        "lint": (checks, LINT),
+        "bench": (checks, [["-m", "benchmarks", *arguments]]),
     }
     if command not in plans:
         sys.exit(__doc__)

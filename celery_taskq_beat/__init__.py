@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from celery_taskq_beat.errors import (
         ConfigurationError,
         FactoryFailed,
+        InternalError,
         InvalidInput,
         MaxPendingExceeded,
         NotFound,
@@ -59,6 +60,7 @@ __all__ = [
     "CurrentFire",
     "FactoryFailed",
     "Fire",
+    "InternalError",
     "InvalidInput",
     "MaxPendingExceeded",
     "NotFound",

@@ -51,6 +51,14 @@ class StoreNotReady(StoreError):
     """The store is missing, not migrated, too new, unused or another app's."""
 
 
+class StoreDamaged(StoreNotReady):
+    """SQLite cannot read the store's file."""
+
+
+class InternalError(TaskqError):
+    """The database is up, and refused a statement of this package as wrong. It is no outage."""
+
+
 class Refused(TaskqError):
     """Admission turned a call away."""
 

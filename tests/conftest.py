@@ -2,7 +2,8 @@
 
 A test that takes `store_url`, `migrated_url` or `database` runs on each database, and one that
 takes `broker_url` or `broker` on each broker. To choose fewer, use `tests.support.marks`, or
-parametrize `store_kind` or `broker_kind`.
+parametrize `store_kind` or `broker_kind`. Those in `tests/store`, and those marked `each_driver`,
+also run on psycopg2 and mysqlclient.
 """
 
 import shutil
@@ -16,7 +17,14 @@ from kombu.transport import memory
 from celery_taskq_beat.store.database import Database, parse_url
 from tests.support import services
 from tests.support.brokers import BROKERS, ScratchBroker
-from tests.support.databases import DATABASES, ReusedStore, migrate, scratch_database
+from tests.support.databases import (
+    DATABASES,
+    ReusedStore,
+    has_second_driver,
+    migrate,
+    scratch_database,
+    through_second_driver,
+)
 from tests.support.project import Project
 from tests.support.proxy import Proxy
 from tests.support.servers import SERVERS
@@ -30,17 +38,41 @@ def store_kind(request):
 
 
 @pytest.fixture
-def store_url(store_kind, tmp_path):
+def through_driver(request, store_kind):
+    """Makes a URL name the driver that the test is to run on."""
+    is_second = getattr(request, "param", None) == "second_driver"
+    return lambda url: through_second_driver(store_kind, url) if is_second else url
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_generate_tests(metafunc):
+    test = metafunc.definition
+    is_wanted = test.get_closest_marker("each_driver") or test.nodeid.startswith("tests/store/")
+    if is_wanted and "through_driver" in metafunc.fixturenames:
+        metafunc.parametrize("through_driver", ["first_driver", "second_driver"], indirect=True)
+
+
+def pytest_collection_modifyitems(items):
+    def is_a_repeat(item):
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        is_second = given.get("through_driver") == "second_driver"
+        return is_second and not has_second_driver(given.get("store_kind"))
+
+    items[:] = [item for item in items if not is_a_repeat(item)]
+
+
+@pytest.fixture
+def store_url(store_kind, through_driver, tmp_path):
     """An empty database of the test's own. SQLite's file does not exist yet."""
     if store_kind == "sqlite":
         yield f"sqlite:///{tmp_path}/empty.sqlite3"
     else:
         with scratch_database(store_kind) as url:
-            yield url
+            yield through_driver(url)
 
 
 @pytest.fixture
-def migrated_url(store_kind, tmp_path, _migrated_file, _reused_store):
+def migrated_url(store_kind, through_driver, tmp_path, _migrated_file, _reused_store):
     """A migrated store with no rows, cheaply. Row ids need not start at 1.
 
     Later tests get the same tables, so a test that alters them takes `store_url` instead.
@@ -49,7 +81,7 @@ def migrated_url(store_kind, tmp_path, _migrated_file, _reused_store):
         return f"sqlite:///{shutil.copy(_migrated_file, tmp_path)}"
     store = _reused_store(store_kind)
     store.clear()
-    return store.url
+    return through_driver(store.url)
 
 
 @pytest.fixture

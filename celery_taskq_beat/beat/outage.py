@@ -4,7 +4,7 @@ import logging
 import math
 import time
 
-from celery_taskq_beat.errors import TaskqError
+from celery_taskq_beat.errors import InternalError, TaskqError
 from celery_taskq_beat.values import cause
 
 logger = logging.getLogger(__name__)
@@ -23,7 +23,8 @@ class Outage:
         """Gives the seconds to wait before the next try."""
         if time.monotonic() - self._logged_at >= _LOG_EVERY:
             self._logged_at = time.monotonic()
-            unexpected = None if isinstance(error, TaskqError) else error
+            is_a_bug = isinstance(error, InternalError) or not isinstance(error, TaskqError)
+            unexpected = error if is_a_bug else None
             logger.error(
                 "Beat cannot go on, and keeps trying. %s", cause(error), exc_info=unexpected
             )

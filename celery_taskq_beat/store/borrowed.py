@@ -7,6 +7,7 @@ from typing import Any
 from sqlalchemy import false
 
 from celery_taskq_beat.errors import InvalidInput
+from celery_taskq_beat.store import drivers, failures
 from celery_taskq_beat.store.dialects import DIALECTS
 from celery_taskq_beat.store.link import Executor, Link
 from celery_taskq_beat.store.tables import store
@@ -35,9 +36,12 @@ def executor_of(given: Any) -> Iterator[Executor]:
                 f"connection is a {type(given).__name__}. Give a SQLAlchemy Connection or Session, "
                 "or a Django connection."
             )
-        if given.dialect.name not in DIALECTS:
-            raise InvalidInput(f"connection is to {given.dialect.name}. Give one to the store.")
-        yield given
+        drivers.require_tested(given.dialect.name, given.dialect.driver)
+        try:
+            yield given
+        except Exception as error:
+            failures.explain_stale_snapshot(error, DIALECTS[given.dialect.name].name)
+            raise
 
 
 def begin_writing(link: Link) -> None:

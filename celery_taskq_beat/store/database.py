@@ -9,16 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
+from sqlalchemy.pool import NullPool, QueuePool
 
 from celery_taskq_beat.errors import ConfigurationError, StoreUnavailable, nearest
 from celery_taskq_beat.model import Clock
+from celery_taskq_beat.store import drivers, failures
 from celery_taskq_beat.store.dialects import DIALECTS
 from celery_taskq_beat.store.link import Executor, Link
 
 _SYNONYMS = {"postgres": "postgresql", "sqlite3": "sqlite"}
-_DRIVERS = {"postgresql": "psycopg", "mysql": "pymysql", "mariadb": "pymysql", "sqlite": "pysqlite"}
-_ASYNC_DRIVERS = {"asyncpg", "psycopg_async", "aiosqlite", "asyncmy", "aiomysql"}
-_EXTRAS = {"postgresql": "postgres", "mysql": "mysql", "mariadb": "mysql"}
 _PING_AFTER_SECONDS = 2
 
 
@@ -35,10 +34,10 @@ def parse_url(text: str, setting: str = "taskq_url") -> URL:
         raise ConfigurationError(f"The password in {setting} holds an '@'. Write it as '%40'.")
     backend, _, driver = url.drivername.lower().partition("+")
     backend = _SYNONYMS.get(backend, backend)
-    if backend not in _DRIVERS:
+    if backend not in DIALECTS:
         raise ConfigurationError(
-            f"{setting} names the database {backend!r}.{nearest(backend, _DRIVERS)} "
-            f"Choose from: {', '.join(_DRIVERS)}."
+            f"{setting} names the database {backend!r}.{nearest(backend, DIALECTS)} "
+            f"Choose from: {', '.join(DIALECTS)}."
         )
     if backend == "sqlite":
         if url.database in (None, "", ":memory:"):
@@ -46,9 +45,7 @@ def parse_url(text: str, setting: str = "taskq_url") -> URL:
                 f"{setting} names no file, so nothing would last. Write 'sqlite:///path/to/file'."
             )
         url = url.set(database=str(Path(str(url.database)).expanduser().absolute()))
-    if not driver or driver in _ASYNC_DRIVERS:
-        driver = _DRIVERS[backend]
-    return url.set(drivername=f"{backend}+{driver}")
+    return url.set(drivername=f"{backend}+{drivers.choose(backend, driver, setting)}")
 
 
 def masked(url: URL) -> str:
@@ -132,37 +129,24 @@ class Database:
         try:
             with self.engine.connect() as connection:
                 yield connection
-        except (exc.DBAPIError, exc.TimeoutError) as error:
-            if isinstance(error, exc.DBAPIError):
-                self.close()  # The pool may lead to a server that is now a read-only standby.
-            # Later lines of a driver's message may quote the row.
-            cause = str(getattr(error, "orig", error)).strip().partition("\n")[0]
-            raise StoreUnavailable(f"The store at {self} failed: {cause}") from None
+        except exc.TimeoutError as error:  # of the pool
+            raise StoreUnavailable(f"The store at {self} failed: {error}") from None
+        except exc.DBAPIError as error:
+            self.close()  # The pool may lead to a server that is now a read-only standby.
+            failure = failures.translate(error, self.dialect.name, str(self))
+            # The driver's own error may quote arguments, so only its traceback is kept.
+            raise failure.with_traceback(error.__traceback__) from None
 
     def close(self) -> None:
         if self._engine is not None:
             self.engine.dispose()
 
     def _create_engine(self) -> Engine:
-        defaults = self.dialect.connect_args(self.url, self._timeout)
-        connect_args = {
-            name: value for name, value in defaults.items() if name not in self.url.query
-        }
-        options: dict[str, Any] = (
-            {"pool_timeout": self._timeout} if "poolclass" not in self._engine_options else {}
-        )
-        options |= self._engine_options | {
-            "connect_args": connect_args | self._engine_options.get("connect_args", {}),
-            "isolation_level": "AUTOCOMMIT",  # Transactions begin by name; the rest needs none.
-            "hide_parameters": True,
-        }
         try:
-            engine = create_engine(self.url, **options)
+            engine = create_engine(self.url, **self._options())
         except ImportError as error:
-            extra = _EXTRAS.get(self.url.get_backend_name())
             raise ConfigurationError(
-                f"The driver for {self} is missing ({error}). Install it, for instance "
-                f"through the {extra!r} extra of celery-taskq-beat."
+                f"The driver for {self} is missing ({error}). {drivers.mend_for_missing(self.url)}"
             ) from None
         except (TypeError, exc.ArgumentError) as error:
             raise ConfigurationError(f"Mend taskq_url or taskq_engine_options: {error}") from None
@@ -170,6 +154,32 @@ class Database:
         if not self.file:
             _ping_after_idling(engine)
         return engine
+
+    def _options(self) -> dict[str, Any]:
+        """`taskq_engine_options`, less whatever would change how statements are committed."""
+        options = dict(self._engine_options)
+        pool = options.get("poolclass")
+        is_exclusive = pool is None or issubclass(pool, QueuePool | NullPool)
+        if options.get("pool") or not is_exclusive:
+            raise ConfigurationError(
+                "taskq_engine_options gives a pool whose connections are shared, so one user's "
+                "rollback could undo another's writes. Leave out 'pool', and let 'poolclass' be "
+                "QueuePool or NullPool."
+            )
+        if pool is None or issubclass(pool, QueuePool):
+            options.setdefault("pool_timeout", self._timeout)
+        if self.url.get_driver_name() == "psycopg2":
+            options["use_native_hstore"] = False  # Its look-up would not wait for the answer.
+        options.pop("skip_autocommit_rollback", None)
+        options["execution_options"] = dict(options.get("execution_options", {}))
+        options["execution_options"].pop("isolation_level", None)
+        defaults = self.dialect.connect_args(self._timeout)
+        unset = {name: value for name, value in defaults.items() if name not in self.url.query}
+        return options | {
+            "connect_args": unset | options.get("connect_args", {}),
+            "isolation_level": "AUTOCOMMIT",  # Transactions begin by name; the rest needs none.
+            "hide_parameters": True,
+        }
 
 
 def _ping_after_idling(engine: Engine) -> None:

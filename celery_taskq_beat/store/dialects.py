@@ -1,6 +1,7 @@
 """Where the databases differ."""
 
 import math
+import sqlite3
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from importlib import import_module
@@ -8,7 +9,6 @@ from typing import Any, TypeVar, cast
 
 from sqlalchemy import (
     JSON,
-    URL,
     ColumnElement,
     Engine,
     Executable,
@@ -33,10 +33,29 @@ from celery_taskq_beat.store.columns import MYSQL, Instant
 # Beats and workers, which wait briefly themselves, get the short limit. A busy caller gets more.
 FROZEN_SECONDS = 3
 CALLER_SECONDS = 30
+_COUNT_MATCHED_ROWS = 2  # MySQL's CLIENT_FOUND_ROWS. Otherwise it counts only rows that changed.
 
 
 def _silence(timeout: float) -> int:
     return FROZEN_SECONDS if timeout < CALLER_SECONDS else CALLER_SECONDS
+
+
+def _server_limit(timeout: float) -> float:
+    """The server gives up on a statement before we do.
+
+    Hanging up does not end a statement that waits for a lock: it would keep its connection, and
+    commit once the lock is free.
+    """
+    return 0.8 * timeout
+
+
+def _milliseconds(timeout: float) -> int:
+    return math.ceil(1000 * _server_limit(timeout))
+
+
+def _lock_seconds(timeout: float) -> int:
+    """MySQL counts waits for locks in whole seconds."""
+    return max(1, math.floor(_server_limit(timeout)))
 
 
 Statement = TypeVar("Statement")
@@ -50,19 +69,29 @@ class Dialect:
     migration_lock: str | None = None
     migration_unlock: str | None = None
     quick_compression: str | None = None  # a statement that holds for the transaction
+    unfit_encoding: str | None = None  # a query for the database's, unless it holds all text
     plans_by_transaction = False  # whether `begin` also steers the planner
     has_arrays = False
     has_returning = True
     table_exists = "SELECT 1 FROM sqlite_master WHERE name = :name AND :schema IS NULL"
 
-    def connect_args(self, url: URL, timeout: float) -> dict[str, Any]:
+    def connect_args(self, timeout: float) -> dict[str, Any]:
+        """Defaults, which the URL and `taskq_engine_options` may change."""
         return {"timeout": timeout, "check_same_thread": False}
 
     def begin(self, timeout: float = CALLER_SECONDS) -> str:
         return "BEGIN IMMEDIATE"
 
     def prepare(self, engine: Engine, timeout: float) -> None:
-        """Sets up each new connection."""
+        """Sets up each new connection, whatever the settings say."""
+
+        @event.listens_for(engine, "connect", insert=True)
+        def set_up(connection: Any, _record: object) -> None:
+            # From Python 3.12, commit() does nothing if this is True, and nothing else commits if
+            # it is False.
+            if hasattr(connection, "autocommit"):
+                connection.autocommit = True  # which ends an open transaction
+                connection.autocommit = vars(sqlite3)["LEGACY_TRANSACTION_CONTROL"]
 
     def clock(self, offset: timedelta) -> ColumnElement[Any] | None:
         """The server's time plus an offset, or `None` where there is no server."""
@@ -105,6 +134,7 @@ class PostgreSQL(Dialect):
         "SELECT set_config(name, 'lz4', true) FROM pg_settings"
         " WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals)"
     )
+    unfit_encoding = "SELECT NULLIF(current_setting('server_encoding'), 'UTF8')"
     plans_by_transaction = has_arrays = True
     table_exists = (
         "SELECT 1 WHERE to_regclass(concat_ws('.', quote_ident(CAST(:schema AS text)),"
@@ -116,24 +146,23 @@ class PostgreSQL(Dialect):
         return (
             "BEGIN ISOLATION LEVEL READ COMMITTED;"
             f" SET LOCAL idle_in_transaction_session_timeout = '{_silence(timeout)}s';"
+            f" SET LOCAL statement_timeout = {_milliseconds(timeout)};"
             # Statistics always lag behind a queue. Going by them, each page of a burst would sort
             # all that is due.
             " SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off;"
             " SET LOCAL jit = off"
         )
 
-    def connect_args(self, url: URL, timeout: float) -> dict[str, Any]:
-        arguments: dict[str, Any] = {"connect_timeout": math.ceil(min(timeout, 5))}
-        if url.get_driver_name() == "psycopg":
-            arguments["prepare_threshold"] = None  # PgBouncer may not carry prepared statements.
-        return arguments
+    def connect_args(self, timeout: float) -> dict[str, Any]:
+        return {"connect_timeout": math.ceil(min(timeout, 5))}
 
     def prepare(self, engine: Engine, timeout: float) -> None:
-        if engine.driver == "psycopg":
-            from celery_taskq_beat.store.timed_psycopg import connection_class
+        @event.listens_for(engine, "do_connect")
+        def set_encoding(_dialect: object, _record: object, _args: object, given: Any) -> None:
+            given["client_encoding"] = "utf8"
 
-            connect = connection_class(timeout).connect
-            event.listen(engine, "do_connect", lambda _d, _r, args, given: connect(*args, **given))
+        driver = import_module(f"celery_taskq_beat.store.timed_{engine.driver}")
+        driver.prepare(engine, timeout, _milliseconds(timeout))
 
     def clock(self, offset: timedelta) -> ColumnElement[Any]:
         shift = f" + interval '{offset.total_seconds():f} seconds'" if offset else ""
@@ -156,28 +185,40 @@ class MySQL(Dialect):
     def begin(self, timeout: float = CALLER_SECONDS) -> str:
         return "START TRANSACTION"
 
-    def connect_args(self, url: URL, timeout: float) -> dict[str, Any]:
-        seconds = math.ceil(timeout)
+    def connect_args(self, timeout: float) -> dict[str, Any]:
+        seconds = max(math.ceil(timeout), _lock_seconds(timeout) + 1)
         return {
-            "charset": "utf8mb4",
             "connect_timeout": min(seconds, 5),
             "read_timeout": seconds,
             "write_timeout": seconds,
         }
 
     def prepare(self, engine: Engine, timeout: float) -> None:
-        seconds = _silence(timeout)
+        seconds, lock_seconds = _silence(timeout), _lock_seconds(timeout)
+
+        @event.listens_for(engine, "do_connect")
+        def set_arguments(_dialect: object, _record: object, _args: object, given: Any) -> None:
+            given["charset"] = "utf8mb4"
+            given["client_flag"] = given.get("client_flag", 0) | _COUNT_MATCHED_ROWS
 
         @event.listens_for(engine, "connect")
         def set_up(connection: Any, _record: object) -> None:
-            # MySQL has no limit for silent transactions alone, so its idle sessions end too.
-            is_mariadb = "mariadb" in connection.get_server_info().lower()
-            silence = "idle_transaction_timeout" if is_mariadb else "wait_timeout"
+            if "mariadb" in connection.get_server_info().lower():
+                limits = f"idle_transaction_timeout = {seconds}"
+                limits += f", max_statement_time = {_server_limit(timeout):f}"
+            else:
+                # MySQL has no limit for silent transactions alone, so its idle sessions end too.
+                # Its limit on statements holds for reads only.
+                limits = f"wait_timeout = {seconds}, max_execution_time = {_milliseconds(timeout)}"
             with connection.cursor() as cursor:
                 cursor.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
                 cursor.execute(
-                    f"SET SESSION {silence} = {seconds},"
-                    f" net_read_timeout = {seconds}, net_write_timeout = {seconds}"
+                    f"SET SESSION {limits},"
+                    f" net_read_timeout = {seconds}, net_write_timeout = {seconds},"
+                    f" innodb_lock_wait_timeout = {lock_seconds},"
+                    f" lock_wait_timeout = {lock_seconds},"
+                    # With CHAIN, a commit would open a transaction that nothing commits.
+                    " completion_type = 'NO_CHAIN', autocommit = 1"
                 )
 
     def clock(self, offset: timedelta) -> ColumnElement[Any]:

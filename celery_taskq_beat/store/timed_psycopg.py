@@ -1,13 +1,44 @@
-"""Gives psycopg the read timeout that it lacks: a frozen server would hold a call for ever."""
+"""Bounds psycopg's waits, both here and on the server."""
 
 import time
 from collections.abc import Generator
+from functools import partial
 from typing import Any
 
 import psycopg
+from psycopg.pq import TransactionStatus
+from sqlalchemy import Engine, event
 
 
-def connection_class(timeout: float) -> type[psycopg.Connection[Any]]:
+def prepare(engine: Engine, timeout: float, server_milliseconds: int) -> None:
+    # PgBouncer may not carry prepared statements.
+    connect = partial(_connection_class(timeout).connect, prepare_threshold=None)
+    event.listen(engine, "do_connect", lambda _d, _r, args, given: connect(*args, **given))
+    limit = f"SELECT set_config('statement_timeout', '{server_milliseconds}', true)"
+
+    def run_limited(method: Any, statement: str, parameters: Any) -> bool:
+        """A pipeline is one round trip and one transaction, which the setting does not outlive."""
+        connection = method.__self__.connection
+        is_alone = connection.pgconn.transaction_status == TransactionStatus.IDLE
+        if not is_alone or statement.startswith("BEGIN"):
+            return False
+        with connection.pipeline():
+            connection.execute(limit)
+            method(statement, parameters)
+        return True
+
+    @event.listens_for(engine, "do_execute")
+    def execute(cursor: Any, statement: str, parameters: Any, _context: object) -> bool:
+        return run_limited(cursor.execute, statement, parameters)
+
+    @event.listens_for(engine, "do_executemany")
+    def execute_many(cursor: Any, statement: str, parameters: Any, _context: object) -> bool:
+        return run_limited(cursor.executemany, statement, parameters)
+
+
+def _connection_class(timeout: float) -> type[psycopg.Connection[Any]]:
+    """psycopg has no read timeout, so a frozen server would hold a call for ever."""
+
     class TimedConnection(psycopg.Connection[Any]):
         def wait(self, gen: Any, *args: Any, **kwargs: Any) -> Any:
             return super().wait(self._bounded(gen), *args, **kwargs)

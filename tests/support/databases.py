@@ -16,12 +16,26 @@ from celery_taskq_beat.store.database import Database, parse_url
 from tests.support import services
 
 DATABASES = ("sqlite", "postgresql", "mysql")
+SECOND_DRIVERS = {"postgresql": "psycopg2", "mysql": "mysqldb"}
+
+
+def through_second_driver(kind, url):
+    services.require_driver(SECOND_DRIVERS[kind])
+    return f"{kind}+{SECOND_DRIVERS[kind]}://{url.partition('://')[2]}"
+
+
+def has_second_driver(kind):
+    """Not if the tests use that one anyway, as where psycopg2 is the only one installed."""
+    return (
+        kind in SECOND_DRIVERS
+        and parse_url(services.url_of(kind)).get_driver_name() != SECOND_DRIVERS[kind]
+    )
 
 
 def plain_engine(url, **options):
     """An engine such as a user would make, with no pool to dispose of."""
     parsed = parse_url(url)
-    if parsed.get_backend_name() == "postgresql":
+    if parsed.get_driver_name() == "psycopg":
         options.setdefault("connect_args", {"prepare_threshold": None})  # for PgBouncer
     return create_engine(parsed, poolclass=NullPool, **options)
 

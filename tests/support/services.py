@@ -7,9 +7,12 @@ the server itself, for creating and dropping databases. With CI set, nothing ski
 import os
 import socket
 from functools import cache
+from importlib.util import find_spec
 from urllib.parse import urlsplit
 
 import pytest
+
+from celery_taskq_beat.store.drivers import DRIVERS
 
 _DEFAULTS = {
     "postgresql": ("TASKQ_TEST_POSTGRES_URL", "postgresql://127.0.0.1:5432/postgres"),
@@ -58,6 +61,13 @@ def require(service):
     if problem := _problem(service):
         missing(f"{problem} Start it, or set {_DEFAULTS[service][0]}.")
     return url_of(service)
+
+
+def require_driver(name):
+    """Takes SQLAlchemy's name for it."""
+    driver = (DRIVERS["postgresql"] | DRIVERS["mysql"])[name]
+    if not find_spec(driver.module):
+        missing(f"{driver.package} is not installed.")
 
 
 @cache

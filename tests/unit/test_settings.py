@@ -1,4 +1,5 @@
 from datetime import timedelta
+from importlib.util import find_spec
 
 import pytest
 from celery import Celery
@@ -7,6 +8,8 @@ from celery_taskq_beat import ConfigurationError, Scheduler
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.settings import read_settings
 from celery_taskq_beat.store.database import masked, parse_url
+
+POSTGRESQL_DRIVER = "psycopg" if find_spec("psycopg") else "psycopg2"
 
 
 def test_settings_follow_the_namespace():
@@ -61,8 +64,8 @@ def test_a_bad_setting_is_named_without_the_password(app, settings, words):
 @pytest.mark.parametrize(
     ("given", "driver"),
     [
-        ("postgres://h/d", "postgresql+psycopg"),
-        ("PostgreSQL+asyncpg://h/d", "postgresql+psycopg"),
+        ("postgres://h/d", f"postgresql+{POSTGRESQL_DRIVER}"),
+        ("PostgreSQL+asyncpg://h/d", f"postgresql+{POSTGRESQL_DRIVER}"),
         ("mysql://h/d", "mysql+pymysql"),
         ("mariadb+asyncmy://h/d", "mariadb+pymysql"),
         ("sqlite+aiosqlite:///d", "sqlite+pysqlite"),
