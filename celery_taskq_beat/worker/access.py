@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from celery_taskq_beat.errors import StoreUnavailable
+from celery_taskq_beat.errors import StoreNotReady, StoreUnavailable
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store.database import Database
 
@@ -60,6 +60,8 @@ class Access:
         began = time.monotonic()
         try:
             result = work(self.database)
+        except StoreNotReady as error:
+            raise StoreUnavailable(str(error)) from None
         except StoreUnavailable as error:
             # An error that comes at once is a refusal, such as from a full disk. Locks take time.
             if not self._took_long(began):
