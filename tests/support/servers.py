@@ -248,8 +248,10 @@ class PgBouncer(Server):
 class RabbitMQ(Server):
     ping = staticmethod(brokers.ping)
 
-    def __init__(self):
+    def __init__(self, programs="/usr/lib/rabbitmq/bin"):
+        """Debian's script on the PATH serves only the system's own node."""
         super().__init__()
+        self._programs = programs
         self.url = f"amqp://guest:guest@127.0.0.1:{self.port}//"
         self._port_mapper = None
 
@@ -267,7 +269,7 @@ class RabbitMQ(Server):
             "distribution.listener.interface = 127.0.0.1\n"
         )
         self._popen_options["env"] = {
-            "PATH": os.environ["PATH"],
+            "PATH": os.pathsep.join([str(self._programs), os.environ["PATH"]]),  # for its Erlang
             "LANG": "C.UTF-8",
             "HOME": str(self.folder),
             "ERL_EPMD_PORT": str(mapper_port),
@@ -284,8 +286,7 @@ class RabbitMQ(Server):
         }
 
     def command(self):
-        # Debian's script on the PATH serves only the system's own node.
-        return [program("rabbitmq-server", "/usr/lib/rabbitmq/bin")]
+        return [program("rabbitmq-server", self._programs)]
 
     def close(self):
         if self._port_mapper:
