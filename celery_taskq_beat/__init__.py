@@ -6,7 +6,7 @@ Every `celery` command imports this package, so the names load on first use.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from celery_taskq_beat import worker
+from celery_taskq_beat import settings, worker
 
 if TYPE_CHECKING:
     from celery_taskq_beat.api.actor import Actor
@@ -127,3 +127,4 @@ if not TYPE_CHECKING:
 
 
 worker.install()
+settings.hide_secrets_from_reports()
