@@ -16,14 +16,13 @@ _HOST_CLASSES = ("LocalTimezone", "tzlocal")  # Celery's and dateutil's
 
 def name_of_app_zone(zone: object) -> str:
     """Takes every zone that Celery does, which is more than a schedule's `timezone` takes."""
+    if type(zone).__name__ in _HOST_CLASSES or getattr(zone, "key", zone) in ("local", "localtime"):
+        return host_zone()
     try:
         return read_timezone(zone)
     except InvalidInput:
         if file := getattr(zone, "_filename", None):  # dateutil's
             return _zone_of_file(Path(file))
-        is_the_hosts = getattr(zone, "key", zone) in ("local", "localtime")
-        if is_the_hosts or type(zone).__name__ in _HOST_CLASSES:
-            return host_zone()
         if isinstance(zone, tzinfo) and (offset := zone.utcoffset(None)) is not None:
             return _fixed_zone(offset)
         raise

@@ -59,7 +59,10 @@ def read_timezone(value: object) -> str:
 def _name_of(zone: tzinfo) -> object:
     if name := getattr(zone, "key", None) or getattr(zone, "zone", None):  # zoneinfo, pytz
         return name
-    return _name_of_offset(zone.utcoffset(None))
+    try:
+        return _name_of_offset(zone.utcoffset(None))
+    except AttributeError:  # Celery's LocalTimezone answers only for a given instant.
+        return None
 
 
 def _name_of_offset(offset: timedelta | None) -> str | None:
