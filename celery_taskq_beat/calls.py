@@ -79,7 +79,8 @@ def call_of(
 def check_arguments(app: Celery, call: Call) -> None:
     """Refuses now what `apply_async` would refuse when the call is due."""
     task = app.tasks.get(call.actor)
-    if task is None or call.canvas or not task.typing or not hasattr(task, "__header__"):
+    is_canvas = call.canvas is not None  # Asking a group for its truth would list its members.
+    if task is None or is_canvas or not task.typing or not hasattr(task, "__header__"):
         return
     # An override may add arguments of its own.
     overrides = (vars(base).get("apply_async") for base in type(task).__mro__ if base is not Task)

@@ -1,5 +1,6 @@
 """Every error the package raises, and the helpers that word them."""
 
+import reprlib
 from collections.abc import Iterable
 
 
@@ -75,9 +76,25 @@ class OverlapRefused(Refused):
     """The schedule's previous fire is unfinished, and its `overlap` forbids another."""
 
 
+class _Brief(reprlib.Repr):
+    """Looks at only the start of a value, which may be huge or contain itself."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__()
+        self.maxlevel = 3
+        self.maxother = self.maxlong = 10_000
+        self.maxstring = limit
+
+    def repr_str(self, value: str, _level: int) -> str:
+        return repr(value[: self.maxstring])
+
+    def repr_int(self, value: int, _level: int) -> str:
+        return repr(value) if value.bit_length() < 200 else "a number of over 60 digits"
+
+
 def quoted(value: object, limit: int = 80) -> str:
     """A value as an error message shows it: escaped and short."""
-    text = repr(value)
+    text = _Brief(limit).repr(value)
     return text if len(text) <= limit else f"{text[: limit - 3]}..."
 
 
@@ -86,7 +103,7 @@ def nearest(word: str, known: Iterable[str]) -> str:
     import difflib
 
     by_lower = {candidate.lower(): candidate for candidate in known}
-    word = word.strip().lower()
+    word = word.strip().lower()[:300]
     matches = [name for name in by_lower if name.endswith(f".{word}")]
     matches = matches or difflib.get_close_matches(word, by_lower, n=1)
     return f" Did you mean {by_lower[matches[0]]!r}?" if matches else ""

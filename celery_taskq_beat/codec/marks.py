@@ -72,7 +72,7 @@ def is_larger_than(parts: Iterable[Any], limit: int) -> bool:
                 break
         return size
 
-    return size_of(filter(None, parts)) > limit
+    return size_of(parts) > limit
 
 
 class Flattener:
@@ -174,11 +174,11 @@ class Flattener:
 
 
 def _without_idle_objects(options: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Beat keeps no result, and sends again by its own rules, so these would have no effect."""
-    kept = {name: value for name, value in options.items() if name != "result_cls"}
-    if isinstance(policy := kept.get("retry_policy"), Mapping):
-        kept["retry_policy"] = {key: item for key, item in policy.items() if type(item) in _SCALARS}
-    return kept
+    """Beat sends again by its own rules, so a retry policy's classes and callbacks go unused."""
+    if not isinstance(policy := options.get("retry_policy"), Mapping):
+        return options
+    plain = {key: item for key, item in policy.items() if type(item) in _SCALARS}
+    return {**options, "retry_policy": plain}
 
 
 def _parts(signature: Mapping[str, Any]) -> tuple[str, ...]:
