@@ -19,5 +19,5 @@ DATABASES = {
 }
 
 CELERY_BROKER_URL = os.environ.get("BROKER_URL", "redis://localhost:6379/0")
-CELERY_BEAT_SCHEDULER = "taskq"
+CELERY_BEAT_SCHEDULER = "celery_taskq_beat.Scheduler"
 CELERY_TASKQ_URL = database_url(DATABASES["default"])
