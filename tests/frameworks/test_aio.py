@@ -278,3 +278,20 @@ def test_calls_work_after_a_fork(project, migrated_url):
         store("child")
         """
     )
+
+
+@on_sqlite
+def test_a_listing_can_be_awaited_or_streamed(app, task):
+    plain.create_schedule(task, 60, name="a")
+    plain.schedule_many(OneOff(task, run_at=LATER) for _ in range(1001))
+
+    async def read():
+        [handle] = await aio.list_schedules()
+        assert isinstance(handle, aio.AsyncScheduleHandle)
+        assert await asyncio.create_task(aio.list_fires()) == []
+        assert await aio.list_scheduled() == [each async for each in aio.list_scheduled()]
+        with pytest.raises(InvalidInput):
+            await aio.list_schedules(state="asleep")
+
+    asyncio.run(read())
+    assert len(asyncio.run(aio.list_scheduled())) == 1001

@@ -93,3 +93,24 @@ def test_a_repeat_keeps_the_owed_slot_and_lists_lines_that_are_gone(app, beat):
     assert outcomes(report) == {"0 3 * * *": "stale"}
     assert "Delete it" in reasons(report)["0 3 * * *"]
     assert len(beat.tick()) == 1
+
+
+@pytest.mark.parametrize(
+    ("remark", "encoding"),
+    [
+        ("Zoë\u2019s job\u2026 0 5 * * * note", "cp1252"),
+        ("\u5831\u544a", "shift_jis"),
+        ("page\f0 5 * * * note", "utf-8"),
+        ("pasted\u20280 5 * * * note", "utf-8"),
+    ],
+)
+def test_comments_and_other_variables_may_hold_anything(app, beat, remark, encoding):
+    text = f"# {remark}\nGREETING={remark}\n0 1 * * * note # {remark}\n"
+    assert import_text(app, text, encoding).left_out == []
+    assert list(by_name(app)) == ["0 1 * * *"]
+
+
+def test_a_job_in_another_encoding_is_left_out_alone(app, beat):
+    [note] = import_text(app, "0 1 * * * note\n0 2 * * * café\n", "cp1252").left_out
+    assert (note.name, note.reason) == ("line 2", "It is not UTF-8 text. Save the file as UTF-8.")
+    assert list(by_name(app)) == ["0 1 * * *"]
