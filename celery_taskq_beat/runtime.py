@@ -1,5 +1,6 @@
 """What one Celery app's calls share: its settings, store and codec."""
 
+import logging
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +20,10 @@ from celery_taskq_beat.store import beats, borrowed, schema
 from celery_taskq_beat.store.database import Database, masked, parse_url
 from celery_taskq_beat.store.link import Link
 
-ABANDONED_AFTER = timedelta(minutes=5)
+logger = logging.getLogger(__name__)
+
+_UNATTENDED_AFTER = timedelta(minutes=5)
+_EVER = timedelta(days=36500)
 _ATTRIBUTE = "_taskq_runtime"
 
 Item = TypeVar("Item")
@@ -51,6 +55,7 @@ class Runtime:
         self._made_from = _configuration(app)
         self.idle_publishers: list[Any] = []
         self._is_ready = False
+        self._is_unattended = False
         self._ready_engines: WeakSet[Any] = WeakSet()
         is_scratch_file = clock and location.get_backend_name() == "sqlite"
         self.database = Database(
@@ -146,10 +151,22 @@ class Runtime:
             yield link
 
     def _require_a_beat(self, link: Link) -> None:
-        if not beats.used_within(link, ABANDONED_AFTER):
+        """Each folder and host has a default file of its own, and this may not be beat's."""
+        was_unattended = self._is_unattended
+        if beats.used_within(link, _UNATTENDED_AFTER):
+            self._is_unattended = False
+            return
+        if not beats.used_within(link, _EVER):
             raise StoreNotReady(
-                f"No beat has used the default store at {self.database} for five minutes, so "
-                "nothing would read this. Start beat there, or set taskq_url to the store it uses."
+                f"No beat has ever used the default store at {self.database}, so nothing would "
+                "read this. Start beat there, or set taskq_url to the store it uses."
+            )
+        self._is_unattended = True
+        if not was_unattended:
+            logger.warning(
+                "No beat has used the default store at %s for five minutes. What is stored there "
+                "waits until one does. If beat has moved, set taskq_url to the store it uses.",
+                self.database,
             )
 
 

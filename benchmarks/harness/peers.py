@@ -4,7 +4,7 @@ import subprocess
 import sys
 import venv
 from functools import cache
-from importlib.metadata import version
+from importlib.metadata import distributions, version
 from pathlib import Path
 
 from benchmarks.harness.report import progress
@@ -19,13 +19,16 @@ SAME_AS_OURS = [
     "hiredis",
     "psycopg",
     "psycopg-binary",
+    "psycopg2-binary",
     "pymysql",
 ]
 
 
 @cache
 def python():
-    wanted = [*PEERS, "celery[redis]", *(f"{name}=={version(name)}" for name in SAME_AS_OURS)]
+    ours = {each.name.lower().replace("_", "-"): each.version for each in distributions()}
+    pins = [f"{name}=={ours[name]}" for name in SAME_AS_OURS if name in ours]
+    wanted = [*PEERS, "celery[redis]", *pins]
     stamp, contents = FOLDER / "installed.txt", "\n".join([sys.version, *wanted])
     interpreter = FOLDER / "bin" / "python"
     if not stamp.exists() or stamp.read_text() != contents:

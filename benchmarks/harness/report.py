@@ -70,6 +70,7 @@ def _parser(topics):
     add("--repeats", type=int, default=3, help="runs of each timing; the median counts")
     add("--peer-repeats", type=int, default=1, help="the same for peers, which take longer")
     add("--loglevel", default="WARNING", type=str.upper, help="of every beat, once it is ready")
+    add("--second-drivers", action="store_true", help="the store on psycopg2 and mysqlclient")
     if len(topics) > 1:
         names = [_name_of(topic) for topic in topics]
         add("--topics", nargs="+", choices=names, default=names)

@@ -16,7 +16,7 @@ from celery import Celery
 from benchmarks.harness.slots import sleep_until, slot_after
 from tests.support import services
 from tests.support.brokers import ScratchBroker
-from tests.support.databases import migrate, scratch_database
+from tests.support.databases import migrate, scratch_database, through_second_driver
 from tests.support.project import BEAT_READY, Project
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_until
@@ -70,6 +70,8 @@ class Stage:
             self.url = f"sqlite:///{folder}/store.db"
         else:
             self.url = stack.enter_context(scratch_database(database))
+            if options.second_drivers:
+                self.url = through_second_driver(database, self.url)
         self.broker = self.closing(ScratchBroker(services.require(broker_kind), prefix_keys=False))
         self.queued = stack.enter_context(self.broker.gauge())
         self.project = self.closing(Project(folder, python=python))

@@ -19,7 +19,7 @@ from celery_taskq_beat.beat.presence import Presence
 from celery_taskq_beat.beat.sweep import Sweep
 from celery_taskq_beat.beat.upkeep import Upkeep
 from celery_taskq_beat.declarations.collect import Declarations
-from celery_taskq_beat.errors import ConfigurationError, StoreError, StoreNotReady
+from celery_taskq_beat.errors import ConfigurationError, StoreDamaged, StoreError, StoreNotReady
 from celery_taskq_beat.model import HEARTBEAT
 from celery_taskq_beat.outbox import Outbox, Sender, process_name
 from celery_taskq_beat.runtime import Runtime
@@ -67,12 +67,12 @@ class Beat:
         self._reporter.beat_started()
 
     def tick(self) -> float:
-        """Gives the seconds to sleep. Once beat has started, no error ends it."""
+        """Gives the seconds to sleep. Once beat has started, only a damaged file ends it."""
         try:
             pause = self.tick_or_raise()
         except Exception as error:
             is_fatal = isinstance(error, StoreNotReady | ConfigurationError)
-            if is_fatal and not self._presence.has_started:
+            if isinstance(error, StoreDamaged) or (is_fatal and not self._presence.has_started):
                 raise
             return self._outage.note(error)
         self._outage.end()

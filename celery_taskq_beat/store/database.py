@@ -134,8 +134,7 @@ class Database:
         except exc.DBAPIError as error:
             self.close()  # The pool may lead to a server that is now a read-only standby.
             failure = failures.translate(error, self.dialect.name, str(self))
-            # The driver's own error may quote arguments, so only its traceback is kept.
-            raise failure.with_traceback(error.__traceback__) from None
+            raise failure from None  # The driver's own error may quote arguments.
 
     def close(self) -> None:
         if self._engine is not None:

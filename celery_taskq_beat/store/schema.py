@@ -52,6 +52,7 @@ class SchemaState(NamedTuple):
 
 def read_state(link: Link) -> SchemaState:
     """Raises nothing for missing tables, which would abort a caller's transaction."""
+    _require_unicode(link)
     names = {"name": VERSION_TABLE, "schema": link.schema}
     if not link.execute(text(link.dialect.table_exists), names).first():
         return SchemaState(None)
@@ -60,6 +61,17 @@ def read_state(link: Link) -> SchemaState:
     if revision is None:
         return SchemaState(None)
     return SchemaState(revision, link.execute(select(store.c.oldest_revision)).scalar())
+
+
+def _require_unicode(link: Link) -> None:
+    query = link.dialect.unfit_encoding
+    if query and (encoding := link.execute(text(query)).scalar()):
+        raise StoreNotReady(
+            f"The store's database has the encoding {encoding}, in which some names and error "
+            "messages cannot be stored. Set taskq_url to one that was made with `CREATE DATABASE "
+            "name ENCODING 'UTF8' TEMPLATE template0`. Nothing was deleted: pg_dump can move "
+            "any taskq_ tables there."
+        )
 
 
 def inspect(database: Database) -> SchemaState:

@@ -3,7 +3,6 @@ import pickle
 import re
 import secrets
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -56,14 +55,24 @@ def no_leftovers(store_kind, store_url):
         ("postgresql", {}, {"USE_TZ": False, **NEW_YORK}, []),
         ("postgresql", {"OPTIONS": {"server_side_binding": True}, **NEW_YORK}, {}, []),
         ("postgresql", {}, {"USE_TZ": True}, ["--parallel=2"]),
+        ("postgresql", NEW_YORK, {"psycopg2": True}, []),
         ("mysql", {}, {"USE_TZ": False, **NEW_YORK}, []),
         ("mysql", NEW_YORK, {"USE_TZ": True, "pymysql": False}, []),
     ],
-    ids=["memory", "file", "postgresql-naive", "postgresql-zoned", "parallel", "mysql", "client"],
+    ids=[
+        "memory",
+        "file",
+        "postgresql-naive",
+        "postgresql-zoned",
+        "parallel",
+        "psycopg2",
+        "mysql",
+        "mysqlclient",
+    ],
 )
 def test_djangos_test_runner(project, store_kind, store_url, database, settings, arguments):
-    if settings.get("pymysql") is False and not find_spec("MySQLdb"):
-        pytest.skip("mysqlclient is not installed.")
+    if settings.get("pymysql") is False:
+        services.require_driver("mysqldb")
     if services.is_behind_a_pooler(store_kind):
         pytest.skip("Django cannot drop its test database through a pooler.")
     entry = entry_of(store_url, **database)
@@ -81,6 +90,28 @@ def test_a_character_set_that_garbles_names_is_refused(project, migrated_url):
     call += "; t.cancel_scheduled('k', connection=c)"
     done = run_on_site(project, entry, "shell", "-c", call, check=False)
     assert "Add 'charset': 'utf8mb4'" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("store_kind", "settings", "driver"),
+    [
+        ("postgresql", {"psycopg2": True}, "psycopg2"),
+        ("mysql", {"pymysql": True}, "pymysql"),
+        ("mysql", {"pymysql": False}, "mysqldb"),
+    ],
+)
+def test_the_store_uses_djangos_driver(project, store_url, settings, driver):
+    services.require_driver(driver)
+    show = """
+from django.conf import settings
+from django.db import connection
+from celery_taskq_beat.store.database import parse_url
+
+url = parse_url(settings.CELERY_TASKQ_URL.render_as_string(hide_password=False))
+print(url.get_driver_name(), connection.Database.__name__.lower())
+"""
+    done = run_on_site(project, entry_of(store_url), "shell", "-c", show, **settings)
+    assert done.stdout.split()[-2:] == [driver, driver]
 
 
 def url_for(engine, **entry):

@@ -14,6 +14,7 @@ from celery_taskq_beat import (
     Scheduler,
     StoreNotReady,
     StoreUnavailable,
+    cancel_scheduled,
     list_scheduled,
     schedule_once,
 )
@@ -119,16 +120,22 @@ def test_a_connection_to_another_database_is_refused_and_stays_usable(app, store
         assert connection.scalar(text("SELECT 1")) == 1
 
 
-def test_the_default_file_takes_writes_only_while_a_beat_uses_it(app):
+def test_the_default_file_takes_writes_once_a_beat_has_used_it(app, caplog):
     database = Runtime.of(app).database
     schema.migrate(database)
+    with pytest.raises(StoreNotReady, match=r"No beat has ever .*celerybeat-schedule.*taskq_url"):
+        schedule_once(app.signature("x"), run_at=SOON)
     with database.connect() as link:
         beats.heartbeat(link, "beat", "fingerprint")
-        schedule_once(app.signature("x"), run_at=SOON)
-        link.execute(tables.beats.update().values(seen_at=link.now() - timedelta(seconds=301)))
-    with pytest.raises(StoreNotReady, match=r"No beat has used .*celerybeat-schedule.*taskq_url"):
-        schedule_once(app.signature("x"), run_at=SOON)
-    assert len(list(list_scheduled())) == 1
+        schedule_once(app.signature("x"), run_at=SOON, run_key="before")
+        assert "No beat" not in caplog.text
+        link.execute(tables.beats.update().values(seen_at=link.now() - timedelta(minutes=6)))
+
+    schedule_once(app.signature("x"), run_at=SOON, run_key="successor")
+    assert cancel_scheduled("before")
+
+    assert [each.run_key for each in list_scheduled()] == ["successor"]
+    assert caplog.text.count("No beat has used the default store") == 1
 
 
 @on_postgresql

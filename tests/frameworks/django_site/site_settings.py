@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 
 from celery_taskq_beat.contrib.django import database_url
 
@@ -10,6 +11,8 @@ if given.pop("pymysql", False):
     import pymysql
 
     pymysql.install_as_MySQLdb()
+if given.pop("psycopg2", False):
+    sys.modules["psycopg"] = None  # as if it were not installed
 globals().update(given)
 
 INSTALLED_APPS = ["shop"]
