@@ -6,12 +6,18 @@ So our connections use its asynchronous mode, in which the waiting is left to us
 
 import selectors
 from collections.abc import Iterator
+from datetime import datetime
 from functools import partial
 from typing import Any
 
 import psycopg2
 from psycopg2 import extensions
 from sqlalchemy import Engine, event
+
+# psycopg2 would read 'infinity' as the year 9999. This refuses it, as psycopg 3 does.
+_INSTANTS = extensions.new_type(
+    extensions.PYDATETIMETZ.values, "INSTANT", lambda text, _: text and datetime.fromisoformat(text)
+)
 
 
 def prepare(engine: Engine, timeout: float, server_milliseconds: int) -> None:
@@ -93,6 +99,7 @@ def _connect(timeout: float, arguments: Any, given: dict[str, Any]) -> _Connecti
             connection: _Connection = psycopg2.connect(*arguments, **given | address)
             connection.timeout = timeout
             connection.wait(seconds)
+            extensions.register_type(_INSTANTS, connection)
             return connection
         except psycopg2.OperationalError as error:
             failures.append(error)

@@ -172,6 +172,7 @@ def test_a_damaged_row_is_kept_and_harms_no_other(app, beat, damage):
 
 
 @pytest.mark.parametrize(("store_kind", "value"), [("postgresql", "infinity"), ("sqlite", "soon")])
+@pytest.mark.each_driver
 def test_an_instant_that_cannot_be_loaded_harms_no_other(app, beat, value):
     handles = [create_schedule("note", "* * * * *", name=name) for name in "abc"]
     run_sql(app, text(f"UPDATE taskq_schedules SET end_at = '{value}' WHERE name = 'b'"))

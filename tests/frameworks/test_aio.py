@@ -52,6 +52,8 @@ def task(app, migrated_url):
 @pytest.fixture
 def opened(migrated_url, driver):
     """`async with opened(kind)` gives an AsyncSession or an AsyncConnection."""
+    if driver == "psycopg_async":
+        pytest.importorskip("psycopg", reason="This stack has psycopg2 instead.")
     url = make_url(migrated_url)
     url = url.set(drivername=f"{url.get_backend_name()}+{driver}")
     unprepared = {  # for PgBouncer

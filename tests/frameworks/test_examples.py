@@ -69,6 +69,7 @@ def test_django_tenants(project, broker):
 
 @on_postgresql
 def test_fastapi_deadlines(project, broker, store_url):
+    pytest.importorskip("psycopg", reason="The example is written for psycopg 3.")
     copy("fastapi_deadlines", project)
     append(project.folder / "tasks.py", f"app.conf.update({broker.settings!r})")
     project.env["DATABASE_URL"] = parse_url(store_url).render_as_string(hide_password=False)
