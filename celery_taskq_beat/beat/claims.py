@@ -11,12 +11,13 @@ from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.events import Report, about_fire, about_schedule
 from celery_taskq_beat.ids import fire_ids
 from celery_taskq_beat.model import Call, Outgoing, Policy
-from celery_taskq_beat.rows import OnceRow
+from celery_taskq_beat.rows import OnceRow, ScheduleRow
+from celery_taskq_beat.rules.admission import Earlier, Ledger
 from celery_taskq_beat.rules.failures import Patience
 from celery_taskq_beat.rules.once import OnceOutcome
 from celery_taskq_beat.rules.outcome import Outcome, Plan
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.store import due, fires, history, keys, load, once
+from celery_taskq_beat.store import due, fires, history, keys, once, replacing, schedules
 from celery_taskq_beat.store.database import Database
 from celery_taskq_beat.store.due import Queue
 from celery_taskq_beat.store.link import Link
@@ -56,18 +57,22 @@ class Claimer:
         with self._database.transaction() as link:
             won = self._won_plans(link, queue, plans, claim.report)
             exclusive = [plan for plan in won if plan.row.overlap != "allow"]
-            if queue == "schedules":
-                load.revoke_unstarted(
-                    link,
-                    [p.row.id for p in exclusive if p.row.overlap == "cancel_other" and p.call],
-                )
+            cancelling = [p.row.id for p in exclusive if _cancels_other(p)]
+            timeout = self._runtime.settings.pending_timeout
+            earlier = replacing.lock_unfinished(link, cancelling, timeout)
             ids = [plan.row.schedule_id for plan in exclusive]
             ledger = open_ledger(link, self._runtime, policies, wait=False, schedule_ids=ids)
             claim.report.at = now = link.now()
             outcome = Outcome(ledger, now, fire_ids(now), self._patience)
+            replaced = []
             for plan in won:
-                if plan.row.actor not in ledger.locked_out:
+                if plan.row.actor in ledger.locked_out:
+                    continue
+                if earlier and plan.row.id in earlier:
+                    replaced += _decide_in_place_of(earlier[plan.row.id], plan, outcome, ledger)
+                else:
                     outcome.decide(plan)
+            replacing.revoke(link, replaced)
             due.advance(link, queue, outcome.progress)
             fires.insert(link, [fire for fire, _ in outcome.fires], now, self._beat_id)
             fires.insert_failed(link, outcome.failed, now)
@@ -154,7 +159,7 @@ class Claimer:
         won = [plan for plan in plans if versions.get(plan.row.id) == plan.row.version]
         if queue == "backfills":  # Overlap is decided under the schedule's lock.
             free = due.lock(link, "schedules", [plan.row.schedule_id for plan in won])
-            won = [plan for plan in won if plan.row.schedule_id in free]
+            won = [p for p in won if p.row.schedule_id in free and _is_current(link, p.row)]
         if len(won) < len(plans):
             kept = {plan.row.id for plan in won}
             report.lost_claims += [plan.row.actor for plan in plans if plan.row.id not in kept]
@@ -188,3 +193,30 @@ class Claimer:
             except InvalidInput as error:
                 broken[actor] = values.cause(error)
         return policies, broken
+
+
+def _is_current(link: Link, backfill: ScheduleRow) -> bool:
+    """Whether its schedule is as it was planned with. That one's version moves with every slot."""
+
+    def planned_with(row: ScheduleRow) -> object:
+        return row.definition._replace(description=None), row.anchor, row.disabled_by, row.retired
+
+    schedule = schedules.by_id(link, backfill.schedule_id)
+    return schedule is not None and planned_with(schedule) == planned_with(backfill)
+
+
+def _cancels_other(plan: Plan) -> bool:
+    return plan.row.overlap == "cancel_other" and bool(plan.call) and not plan.row.backfill_of
+
+
+def _decide_in_place_of(
+    earlier: Sequence[Earlier], plan: Plan, outcome: Outcome, ledger: Ledger
+) -> list[str]:
+    """Gives the fires to revoke, which is none unless the new slot does fire."""
+    row, fired = plan.row, len(outcome.fires)
+    ledger.count_earlier(row.id, row.actor, earlier, replaced=True)
+    outcome.decide(plan)
+    if len(outcome.fires) > fired:
+        return [fire.id for fire in earlier if fire.is_replaceable]
+    ledger.count_earlier(row.id, row.actor, earlier, replaced=False)
+    return []

@@ -1,14 +1,23 @@
 """Whether one more fire may join those that are unfinished."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from celery_taskq_beat.model import Holder, NewFire, Overlap, Policy, Source
 
 Collision = Literal["singleton", "max_pending"]
 NO_RULES = Policy()
+
+
+class Earlier(NamedTuple):
+    """An unfinished fire of a schedule whose next slot may take its place."""
+
+    id: str
+    source: Source
+    is_blocking: bool
+    is_replaceable: bool
 
 
 class Ledger:
@@ -39,6 +48,18 @@ class Ledger:
         self._stored |= unfinished.keys()
         self._overlapping |= overlapping
         self._holders |= holders
+
+    def count_earlier(
+        self, schedule_id: int, actor: str, earlier: Sequence[Earlier], *, replaced: bool
+    ) -> None:
+        """Stops counting those that a new slot would replace, or counts them again."""
+        blocking = [fire for fire in earlier if fire.is_blocking]
+        self._overlapping[schedule_id] = {
+            fire.source for fire in blocking if not (replaced and fire.is_replaceable)
+        }
+        change = sum(fire.is_replaceable for fire in blocking) * (-1 if replaced else 1)
+        self._unfinished[actor] += change
+        self._waiting[actor] += change
 
     def collision(self, actor: str, *, forced: bool = False) -> Collision | None:
         policy = self.policies.get(actor, NO_RULES)

@@ -81,6 +81,28 @@ def test_cancel_other_revokes_what_has_not_started(beat, tasks):
     assert len(tasks.ran) == 1
 
 
+@pytest.mark.parametrize(("cap", "states"), [(0, ["sent"]), (1, ["sent", "revoked"])])
+def test_cancel_other_revokes_only_for_a_slot_that_a_cap_admits(beat, cap, states):
+    handle = create_schedule("note", "* * * * *", overlap="cancel_other")
+    beat.advance(minutes=1)
+    set_limit("note", cap)
+    beat.advance(minutes=1)
+    assert [fire.state for fire in handle.history()] == states
+    assert [skip.reason for skip in handle.skipped()] == ["max_pending"] * (not cap)
+
+
+def test_cancel_other_keeps_a_singletons_place_from_other_schedules(beat, tasks):
+    actor = tasks.add("solo", base=Actor, singleton=True)
+    rival = create_schedule(actor, "2 * * * *", name="rival")
+    handle = create_schedule(actor, "* * * * *", name="own", overlap="cancel_other")
+    assert names(beat.advance(minutes=2)) == ["own", "own"]
+    assert [fire.state for fire in handle.history()] == ["sent", "revoked"]
+    rival.run_now(force=True)
+    beat.advance(minutes=1)
+    assert [fire.state for fire in handle.history()] == ["sent", "revoked"]
+    assert [skip.reason for skip in handle.skipped()] == ["singleton"]
+
+
 def test_a_fire_that_no_worker_starts_stops_blocking(beat):
     create_schedule("note", "*/25 * * * *", overlap="skip")
     assert slots(beat.advance(hours=1, minutes=30)) == ["00:25", "01:25"]

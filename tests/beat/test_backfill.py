@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 
 from celery_taskq_beat import InvalidInput, create_schedule, set_limit
-from tests.support.manual import START, at, slots
+from tests.support.manual import START, at, before_the_claim, slots
 from tests.support.marks import on_sqlite
 
 YESTERDAY = START - timedelta(days=1)
@@ -102,3 +102,23 @@ def test_any_disable_pauses_it_but_one_may_be_asked_for_while_disabled(beat):
     handle = create_schedule("note", "@daily", enabled=False, replace=True)
     handle.backfill(START, START)
     assert [task.slot for task in beat.advance(5)] == [START]
+
+
+@pytest.mark.parametrize(
+    ("change", "arguments"),
+    [
+        (lambda handle: handle.disable(), []),
+        (lambda handle: handle.delete(), []),
+        (lambda handle: handle.cancel_backfills(), []),
+        (lambda handle: handle.update(args=["new"]), ["new"] * 5),
+        (lambda handle: handle.update("0 0 * * *"), ["old"] * 2),
+    ],
+    ids=["disable", "delete", "cancel", "arguments", "timing"],
+)
+def test_a_change_that_commits_before_its_claim_wins(app, beat, change, arguments):
+    handle = create_schedule("note", "0 */6 * * *", args=["old"], description="Billing")
+    beat.tick()
+    handle.backfill(YESTERDAY, START)
+    with before_the_claim(app, lambda: change(handle)):
+        fired = beat.tick()
+    assert [task.args[0] for task in fired + beat.advance()] == arguments
