@@ -74,7 +74,7 @@ class _Connection(extensions.connection):
             is_reading = state == extensions.POLL_READ
             wanted = selectors.EVENT_READ if is_reading else selectors.EVENT_WRITE
             try:
-                with selectors.DefaultSelector() as selector:  # gevent replaces it with its own
+                with _selector() as selector:
                     selector.register(self.fileno(), wanted)
                     if not selector.select(seconds):
                         raise psycopg2.OperationalError(f"no answer within {seconds:g} s")
@@ -87,6 +87,17 @@ class _Connection(extensions.connection):
 
     def rollback(self) -> None:
         _end_transaction("ROLLBACK", self)
+
+
+def _selector() -> selectors.BaseSelector:
+    """poll() is one system call where epoll is four, each of which waits to get the GIL back.
+
+    It is looked up late, because gevent replaces it and eventlet removes it.
+    """
+    kind: type[selectors.BaseSelector] = getattr(
+        selectors, "PollSelector", selectors.SelectSelector
+    )
+    return kind()
 
 
 def _connect(timeout: float, arguments: Any, given: dict[str, Any]) -> _Connection:
