@@ -4,6 +4,7 @@
 python3 run.py demo
 python3 run.py test [PYTEST ARGUMENTS]      lint, then the tests
 python3 run.py lint
+python3 run.py tox [TOX ARGUMENTS]          the tests on other versions; see tox.ini
 python3 run.py bench [BENCHMARK OPTIONS]    needs PostgreSQL, Redis and RabbitMQ
 """
 
@@ -54,6 +55,7 @@ def main(command="", *arguments):
         "demo": ("", [["examples/quickstart/demo.py", *arguments]]),
         "test": (checks, [*LINT, [*PYTEST, *arguments]]),
         "lint": (checks, LINT),
+        "tox": ("[tox]", [["-m", "tox", *arguments]]),
         "bench": (checks, [["-m", "benchmarks", *arguments]]),
     }
     if command not in plans:

@@ -6,7 +6,7 @@ import pytest
 
 from celery_taskq_beat import list_schedules
 from tests.support.inbox import Inbox, assert_one_task_id_a_slot
-from tests.support.marks import on_redis
+from tests.support.marks import needs_celery, on_redis
 from tests.support.project import BEAT_READY
 from tests.support.waiting import wait_until
 
@@ -77,6 +77,7 @@ def test_a_worker_can_embed_beat(project, broker, pool):
 
 
 @on_redis
+@needs_celery(5, 7, "beat has no remote control")
 def test_beat_answers_ping_if_asked_to(project, broker, app):
     project.write(EVERY_SECOND, **broker.settings, beat_enable_remote_control=True)
     app.conf.update(broker.settings)

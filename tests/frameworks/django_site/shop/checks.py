@@ -7,6 +7,7 @@ from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from unittest import skipIf, skipUnless
 
+import celery
 from django.conf import settings
 from django.db import DatabaseError, connection, connections, transaction
 from django.test import TestCase, TransactionTestCase
@@ -146,6 +147,7 @@ class WithRealTransactions(TransactionTestCase):
             taskq.schedule_once(NOTE, run_in=60, run_key="k", idempotency_key="read first", **ON)
         assert keys() == ["k"]
 
+    @skipIf(celery.VERSION[:2] < (5, 4), "Celery has delay_on_commit from 5.4")
     def test_an_actor_keeps_delay_on_commit(self):
         app.loader.import_default_modules()
         task = app.tasks["shop.tasks.only_one"]
