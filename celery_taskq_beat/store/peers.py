@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import exc, literal_column, select, table, text
 
 from celery_taskq_beat import values
-from celery_taskq_beat.errors import InvalidInput, StoreUnavailable
+from celery_taskq_beat.errors import InvalidInput, StoreDamaged, StoreUnavailable
 from celery_taskq_beat.store import borrowed
 from celery_taskq_beat.store.database import Database
 from celery_taskq_beat.store.link import Link
@@ -22,6 +22,10 @@ def link_to(database: Database) -> Iterator[Link]:
     try:
         with closing(database), database.connect() as link:
             yield link
+    except StoreDamaged:
+        raise InvalidInput(
+            f"The source at {database} is damaged, or is no SQLite database. Check the path."
+        ) from None
     except StoreUnavailable as error:
         raise StoreUnavailable(str(error).replace("The store", "The source", 1)) from None
 

@@ -114,6 +114,35 @@ print(url.get_driver_name(), connection.Database.__name__.lower())
     assert done.stdout.split()[-2:] == [driver, driver]
 
 
+@pytest.mark.parametrize("store_kind", ["postgresql", "mysql"])
+def test_a_stale_snapshot_is_djangos_error_with_the_mend(project, migrated_url, store_kind):
+    entry = entry_of(migrated_url)
+    isolate = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"
+    if store_kind == "mysql":
+        if not execute(migrated_url, "SHOW VARIABLES LIKE 'innodb_snapshot_isolation'"):
+            pytest.skip("This server has no innodb_snapshot_isolation.")
+        entry["OPTIONS"]["isolation_level"] = "repeatable read"
+        isolate = "SET innodb_snapshot_isolation = ON"
+    script = f"""
+from celery import Celery
+from django.db import connection, transaction
+from celery_taskq_beat import create_schedule
+
+app = Celery()
+app.config_from_object("django.conf:settings", namespace="CELERY")
+schedule = create_schedule(app.signature("x"), 60)
+with transaction.atomic():
+    connection.cursor().execute({isolate!r})
+    schedule.refresh(connection=connection)
+    schedule.skip_next()
+    schedule.disable(connection=connection)
+"""
+    done = run_on_site(project, entry, "shell", "-c", script, check=False)
+    last_line = done.stderr.splitlines()[-1]
+    assert last_line.startswith("django.db.utils.OperationalError")
+    assert "Run the whole transaction again" in last_line
+
+
 def url_for(engine, **entry):
     given = DatabaseUrl({"ENGINE": f"django.db.backends.{engine}", "NAME": "shop", **entry})
     return parse_url(given.render_as_string(hide_password=False))

@@ -405,6 +405,9 @@ def test_a_wrong_location_is_named_without_its_password(app, beat, own_source, t
     with pytest.raises(InvalidInput, match="no database at"):
         import_from(DJANGO, f"sqlite:///{tmp_path}/absent.db", app=app)
     assert not (tmp_path / "absent.db").exists()
+    (tmp_path / "notes").write_text("These are no tables. " * 100)
+    with pytest.raises(InvalidInput, match="is no SQLite database"):
+        import_from(DJANGO, f"sqlite:///{tmp_path}/notes", app=app)
     with pytest.raises(StoreUnavailable, match=r"The source at postgresql://ada:\*\*\*@") as raised:
         import_from(DJANGO, f"postgresql://ada:hunter2@/db?host={tmp_path}", app=app)
     assert "hunter2" not in str(raised.value)
