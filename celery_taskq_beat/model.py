@@ -16,7 +16,9 @@ Owner = Literal["code", "operator"]
 DisabledBy = Literal["code", "operator", "auto"]
 ScheduleState = Literal["enabled", "disabled", "retired", "finished"]
 Source = Literal["schedule", "once", "manual", "backfill", "call"]
-SkipReason = Literal["missed", "overlap", "singleton", "max_pending", "operator", "duplicate"]
+SkipReason = Literal[
+    "missed", "overlap", "singleton", "max_pending", "operator", "duplicate", "edited", "disabled"
+]
 
 
 class FireState(StrEnum):
@@ -71,6 +73,7 @@ class Timing(NamedTuple):
     end_at: datetime | None = None  # inclusive
     exclude: tuple[str, ...] = ()  # ISO dates and cron expressions, in local time
     seed: str = ""  # the identity, and only where an expression holds `H`
+    carry: str | None = None  # slots that edits and skips have added or taken away
 
 
 class Call(NamedTuple):

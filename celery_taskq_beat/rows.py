@@ -5,7 +5,7 @@ from datetime import datetime
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar, dataclass_transform
 
-from celery_taskq_beat.model import DisabledBy, Kind, Owner, ScheduleState
+from celery_taskq_beat.model import DisabledBy, Kind, Owner, ScheduleState, Skip
 from celery_taskq_beat.options import STORED_OPTIONS, StoredOptions
 
 if TYPE_CHECKING:
@@ -70,6 +70,8 @@ class ScheduleRow(Definition):
     anchor: datetime | None = None
     next_slot: datetime | None = None
     due_at: datetime | None = None
+    local_slot: str | None = None  # see `rules.position`
+    carry: str | None = None  # see `rules.carry`
     held: bool = False
     attempts: int = 0
     deferred_at: datetime | None = None
@@ -82,6 +84,7 @@ class ScheduleRow(Definition):
     # A due backfill is its schedule's row with its own id, version and progress, and these two.
     backfill_of: int | None = None
     backfill_end: datetime | None = None
+    passed_over: tuple[Skip, ...] | None = None  # by a change; saving the row records them
 
     @classmethod
     def new(cls, definition: Definition, now: datetime, **state: Any) -> "ScheduleRow":
@@ -125,6 +128,8 @@ class Progress(NamedTuple):
     last_fired_at: datetime | None
     consecutive_failures: int
     last_fire_error: str | None
+    local_slot: str | None
+    carry: str | None
     disabled_by: DisabledBy | None = None
 
 

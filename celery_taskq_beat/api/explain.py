@@ -8,6 +8,8 @@ from celery_taskq_beat.api.wording import counted, local_time, relative, sentenc
 from celery_taskq_beat.model import Fire, Skip, SkipReason
 from celery_taskq_beat.rows import ScheduleRow
 from celery_taskq_beat.rules.plan import ON_TIME
+from celery_taskq_beat.rules.position import carry_of
+from celery_taskq_beat.rules.retiming import repeats_today
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import actors, beats, health, history
 from celery_taskq_beat.store.history import FireFilter
@@ -20,7 +22,10 @@ SKIP_REASONS: dict[SkipReason, str] = {
     "max_pending": "the task had reached its cap of waiting fires",
     "operator": "an operator asked for it",
     "duplicate": "another task has its idempotency key",
+    "edited": "the schedule was changed",
+    "disabled": "the schedule was disabled",
 }
+_MAKE_UP = " To make up for it, run it now."
 
 
 def why_not(handle: ScheduleHandle) -> str | None:
@@ -68,6 +73,24 @@ def skip_in_words(skip: Skip, zone: str) -> str:
         return f"Skipped the slot of {slot}: {SKIP_REASONS[skip.reason]}."
     slots = f"{'at least ' if skip.partial else ''}{counted(skip.slots, 'slot')}"
     return f"Skipped {slots} from {slot} on: {SKIP_REASONS[skip.reason]}."
+
+
+def effects_of_edit(handle: ScheduleHandle, now: datetime) -> list[str]:
+    """What the handle's latest change did that its maker may not expect."""
+    row, zone = handle.row, handle.timezone
+    notes = [
+        f"{skip_in_words(skip, zone)}{_MAKE_UP if skip.slot <= now else ''}"
+        for skip in handle.passed_over
+    ]
+    carry = carry_of(row)
+    if row.next_slot in carry.owed:
+        notes.append(f"The slot of {local_time(carry.owed[-1], zone)} was owed, and still is.")
+    elif (again := repeats_today(row)) and row.next_slot:
+        notes.append(
+            f"It has had a slot that day already, at {local_time(again, zone)}, and fires again at "
+            f"{local_time(row.next_slot, zone)}. If once is enough, skip that slot."
+        )
+    return notes
 
 
 def _obstacle(runtime: Runtime, link: Link, row: ScheduleRow, now: datetime) -> str | None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
-from celery_taskq_beat.model import Call, DisabledBy, Kind, Owner, ScheduleState
+from celery_taskq_beat.model import Call, DisabledBy, Kind, Owner, ScheduleState, Skip
 from celery_taskq_beat.options import STORED_OPTIONS, StoredOptions
 from celery_taskq_beat.rows import ScheduleRow
 from celery_taskq_beat.runtime import Runtime
@@ -69,6 +69,11 @@ class ScheduleFields(_Options):
     @property
     def enabled(self) -> bool:
         return self.row.disabled_by is None and not self.row.retired
+
+    @property
+    def passed_over(self) -> tuple[Skip, ...]:
+        """The skip records that the latest call on this handle made."""
+        return self.row.passed_over or ()
 
     @property
     def next_fire_at(self) -> datetime | None:

@@ -34,6 +34,12 @@ def warnings(status: "Status", runtime: Runtime) -> Iterator[str]:
             f"This store serves the app {status.store.app!r}, not {tenant_name(runtime.app)!r}. "
             "Check -A and taskq_url."
         )
+    if status.now and (correction := status.clock_correction):
+        yield (
+            f"The store's clock was ahead, by {span(correction.reached - correction.noticed_at)}. "
+            f"Schedules resumed {relative(correction.noticed_at, status.now)}. What fired early "
+            "will not fire again: see `celery taskq history`, and check the server's time."
+        )
     if status.fingerprints_differ:
         yield (
             "Live beats have different declarations, and the newest rule. "

@@ -18,6 +18,7 @@ from celery_taskq_beat.rows import ScheduleRow
 from celery_taskq_beat.rules import edits
 from celery_taskq_beat.rules.outcome import fire_of
 from celery_taskq_beat.rules.plan import ON_TIME, timing_of
+from celery_taskq_beat.rules.position import rule_of
 from celery_taskq_beat.rules.slots import count_slots, last_slot, next_slot, slots_after
 from celery_taskq_beat.store import backfills, history, schedules
 from celery_taskq_beat.store.link import Link
@@ -42,14 +43,15 @@ class ScheduleHandle(ScheduleFields):
             self._read(link, lock=False)
         return self
 
-    def enable(self, *, connection: Any = None) -> Self:
-        """Also clears the strikes and the error. Time spent disabled owes nothing."""
+    def enable(self, *, catch_up: bool = False, connection: Any = None) -> Self:
+        """Also clears the strikes and the error.
+
+        Slots that passed meanwhile are recorded as skipped. With `catch_up` they are owed instead.
+        """
+        catch_up = values.flag("catch_up", catch_up)
         with self._locked(connection) as (link, now):
-            if self.row.retired:
-                raise InvalidInput(
-                    f"{self._label} is no longer declared. Declare it again, or update it."
-                )
-            self._save(link, edits.enabled(self.row, now))
+            self._require_not_retired(self.row)
+            self._save(link, edits.enabled(self.row, now, catch_up=catch_up))
         return self
 
     def disable(self, note: str | None = None, *, connection: Any = None) -> Self:
@@ -68,12 +70,11 @@ class ScheduleHandle(ScheduleFields):
             if when is not None or changes:
                 require_not_code_owned(row)
                 row = edits.taken_over(row, revised(self._runtime, row, when, changes), now)
-            if switch is not None:
-                row = (
-                    edits.enabled(row, now)
-                    if switch
-                    else edits.disabled(row, "operator", None, now)
-                )
+            if switch:
+                self._require_not_retired(row)
+                row = edits.enabled(row, now)
+            elif switch is not None:
+                row = edits.disabled(row, "operator", None, now)
             self._save(link, row)
         return self
 
@@ -93,10 +94,22 @@ class ScheduleHandle(ScheduleFields):
                 raise InvalidInput(f"{self._label} is {self.state}, so it has no slot to skip.")
             if expected not in (None, slot):
                 raise InvalidInput(f"{self._label} no longer owes {expected}. Its next is {slot}.")
-            self._save(link, edits.resumed(self.row, after=slot))
-            history.add_skips(
-                link, [Skip(self.actor, self.name, self.id, None, slot, "operator")], now
-            )
+            self._save(link, edits.skipped(self.row, slot, now))
+        return slot
+
+    def unskip(self, *, connection: Any = None) -> datetime:
+        """Takes back the latest `skip_next`, and gives its slot, which must be still to come."""
+        with self._locked(connection) as (link, now):
+            self._require_stored_timing("skip a slot")
+            records = history.operators_skips(link, self.id, now)
+            slot = edits.last_skipped(self.row, records, now)
+            if slot is None:
+                raise InvalidInput(
+                    f"{self._label} has no skipped slot still to come. Backfill one that is past."
+                )
+            self._save(link, edits.unskipped(self.row, slot, now))
+            if records:  # A change of zone moves the slot, and not its record.
+                history.remove_skip(link, records[min(records, key=lambda at: abs(at - slot))])
         return slot
 
     def run_now(
@@ -133,13 +146,10 @@ class ScheduleHandle(ScheduleFields):
             self._read(link, lock=False)
             now = link.now()
         self._require_stored_timing("be backfilled")
-        if self.row.retired:
-            raise InvalidInput(
-                f"{self._label} is no longer declared. Declare it again, or update it."
-            )
+        self._require_not_retired(self.row)
         if end > now + ON_TIME:
             raise InvalidInput(f"end {end} is in the future. Give {now} or earlier.")
-        timing, before = timing_of(self.row), start - timedelta.resolution
+        timing, before = rule_of(self.row), start - timedelta.resolution
         end = min(end, now, (self.row.next_slot or end + ON_TIME) - timedelta.resolution)
         slots, is_cut_short = (
             count_slots(timing, before, end, MAX_BACKFILL + 1) if end >= start else (0, False)
@@ -161,7 +171,7 @@ class ScheduleHandle(ScheduleFields):
         """What is left of each backfill."""
         with self._runtime.reading(connection) as link:
             pending = backfills.pending(link, self.id)
-        timing = timing_of(self.row)
+        timing = rule_of(self.row)
         return [
             Backfill(id_, 1 + count_slots(timing, first, last, MAX_BACKFILL)[0], first, last)
             for id_, first, last in pending
@@ -210,6 +220,12 @@ class ScheduleHandle(ScheduleFields):
     def _save(self, link: Link, row: ScheduleRow) -> None:
         schedules.save(link, [row])
         self.row = row._replace(version=row.version + 1)
+
+    def _require_not_retired(self, row: ScheduleRow) -> None:
+        if row.retired:
+            raise InvalidInput(
+                f"{self._label} is no longer declared. Declare it again, or update it."
+            )
 
     def _require_stored_timing(self, action: str) -> None:
         if self.kind == "local":

@@ -15,7 +15,8 @@ from celery_taskq_beat.rows import Identity
 from celery_taskq_beat.rules.admission import NO_RULES, Ledger
 from celery_taskq_beat.rules.plan import ON_TIME
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.store import actors, beats, health, load, schema
+from celery_taskq_beat.store import actors, beats, clock, health, load, schema
+from celery_taskq_beat.store.clock import Correction
 from celery_taskq_beat.store.health import Count
 from celery_taskq_beat.store.link import Link
 
@@ -96,6 +97,7 @@ class Status:
     failed_fires: Count = Count()  # in the last day, and not resent
     lost_fires: Count = Count()
     caps: Mapping[str, int] = field(default_factory=dict)
+    clock_correction: Correction | None = None  # in the last day
     problems: tuple[str, ...] = ()  # why what is due does not fire, each with its mend
     warnings: tuple[str, ...] = ()  # what else deserves a look
 
@@ -165,6 +167,7 @@ def _read(runtime: Runtime, link: Link, store: StoreStatus) -> Status:
         failed_fires=health.fires_in(link, "failed", now - RECENT, now),
         lost_fires=health.fires_in(link, "lost", now - RECENT, now),
         caps=caps,
+        clock_correction=clock.correction_since(link, now - RECENT),
     )
 
 

@@ -31,10 +31,10 @@ class Tagged:
             of = f" of {quoted(actor)}" if actor else ""
             raise NotFound(f"No schedule{of} has the tag {quoted(tag)}. Letter case counts.")
 
-    def enable(self, on_progress: OnProgress) -> int:
+    def enable(self, on_progress: OnProgress, *, catch_up: bool = False) -> int:
         def edit(row: ScheduleRow, now: datetime) -> ScheduleRow | None:
             is_needed = not row.retired and (row.disabled_by or row.consecutive_failures)
-            return edits.enabled(row, now) if is_needed else None
+            return edits.enabled(row, now, catch_up=catch_up) if is_needed else None
 
         return self._edit(edit, on_progress)
 

@@ -9,6 +9,7 @@ from celery_taskq_beat.declarations.collect import Declarations
 from celery_taskq_beat.rows import ScheduleRow
 from celery_taskq_beat.rules.outcome import Plan
 from celery_taskq_beat.rules.plan import Planner
+from celery_taskq_beat.rules.position import rezoned
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store.bulk import LIGHT_PAYLOAD
 
@@ -35,6 +36,7 @@ def plan_rows(
             if row.kind == "local":
                 owed = owed_by(declarations.local_schedules[row.identity], row, now, runtime.app)
             else:
+                row = rezoned(row, now)
                 owed = planner.owed(row, 1 if one_at_a_time else slots_each)
         except Exception as error:
             plans.append(Plan(row, None, error=f"Its timing cannot be read: {values.cause(error)}"))

@@ -17,6 +17,7 @@ from celery_taskq_beat.beat.outage import Outage
 from celery_taskq_beat.beat.planning import plan_rows
 from celery_taskq_beat.beat.presence import Presence
 from celery_taskq_beat.beat.sweep import Sweep
+from celery_taskq_beat.beat.timekeeping import ClockWatch, ZoneWatch
 from celery_taskq_beat.beat.upkeep import Upkeep
 from celery_taskq_beat.declarations.collect import Declarations
 from celery_taskq_beat.errors import ConfigurationError, StoreDamaged, StoreError, StoreNotReady
@@ -54,6 +55,8 @@ class Beat:
         self._claimer = Claimer(runtime, database, self.id)
         self._presence = Presence(runtime, database, declarations, self._reporter)
         self._upkeep = Upkeep(runtime, database)
+        self._clock_watch = ClockWatch(database)
+        self._zone_watch = ZoneWatch(database, runtime.monotonic)
         self._outage = Outage()
         self._dispatcher = Dispatcher(runtime, self._outbox)
         self._was_locked_out = False
@@ -104,12 +107,15 @@ class Beat:
         settings, monotonic = self._runtime.settings, self._runtime.monotonic
         self.has_changed = self._was_locked_out = False
         self._outbox.settle()
-        if self._presence.keep_up():
+        if is_heartbeat := self._presence.keep_up():
             self._missing_factories.clear()
             self._upkeep.notice_dead_workers(self._presence.seconds_in_touch)
         deadline = monotonic() + settings.tick_deadline.total_seconds()
         done_before = self._dispatcher.done
         look, looked_at = self._look()
+        was_ahead = self._clock_watch.recover_if_needed(look.now, ask_store=is_heartbeat)
+        if was_ahead or self._zone_watch.step(look.now):
+            look, looked_at = self._look()
         sweeps = self._lanes.sweeps_for(look, is_in_round=self.factories.is_open)
         if "once" in look.due:
             self._full_actors = self._claimer.still_full(self._full_actors)
@@ -123,7 +129,7 @@ class Beat:
         if has_more or self.has_changed:
             return 0
         pause = min(settings.tick_interval.total_seconds(), self._presence.seconds_to_heartbeat)
-        if has_more_to_prune or self._was_locked_out:
+        if has_more_to_prune or self._was_locked_out or self._zone_watch.is_in_round:
             pause = min(pause, _SOON)
         if look.upcoming:
             due_at = looked_at + (look.upcoming - look.now).total_seconds()

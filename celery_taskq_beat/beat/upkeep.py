@@ -21,6 +21,7 @@ class Upkeep:
         self._retention = runtime.settings.history_retention
         self._rests_until = self._rescans_at = -math.inf
         self._pruned_up_to = ""
+        self._trusted: tuple[datetime, float] | None = None
 
     def notice_dead_workers(self, seconds_in_touch: float) -> None:
         # After an outage, live workers need time to renew their leases.
@@ -31,16 +32,23 @@ class Upkeep:
     def prune(self, now: datetime, upcoming: datetime | None) -> bool:
         """Takes one small step if one is due, and tells whether more are."""
         time, retention = self._time(), self._retention.total_seconds()
+        trusted_now = self._trusted_time(now, time)
         is_in_the_way = upcoming is not None and upcoming - now < _STEP_TAKES
         if time < self._rests_until + (_WAITS_FOR_A_GAP if is_in_the_way else 0):
             return False
         if time >= self._rescans_at:  # What was kept last time may have been superseded since.
             self._pruned_up_to, self._rescans_at = "", time + min(_RESCAN, retention)
         self._rests_until = time + min(_REST, retention)
-        cutoff = now - self._retention
+        cutoff = trusted_now - self._retention
         with self._database.transaction() as link:
             self._pruned_up_to, has_more = pruning.prune_fires(link, cutoff, self._pruned_up_to)
             has_more |= pruning.prune_skips(link, cutoff)
         if has_more:
             self._rests_until = time
         return has_more
+
+    def _trusted_time(self, now: datetime, time: float) -> datetime:
+        """It follows a jump ahead only slowly, so that a wrong clock does not erase history."""
+        before, at = self._trusted or (now, time)
+        self._trusted = (min(now, before + timedelta(seconds=2 * (time - at))), time)
+        return self._trusted[0]

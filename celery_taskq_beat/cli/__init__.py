@@ -23,6 +23,7 @@ SECTIONS = {
         "enable": "pausing:enable",
         "disable": "pausing:disable",
         "skip": "pausing:skip",
+        "unskip": "pausing:unskip",
     },
     "Firing": {
         "run": "firing:run",

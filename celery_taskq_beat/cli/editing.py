@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from celery_taskq_beat.api.explain import why_stopped
+from celery_taskq_beat.api.explain import effects_of_edit, why_stopped
 from celery_taskq_beat.api.handle import ScheduleHandle
 from celery_taskq_beat.api.overview import store_time
 from celery_taskq_beat.api.schedules import create_schedule
@@ -99,9 +99,10 @@ def update(
 
 
 def _report(verb: str, handle: ScheduleHandle, now: datetime, as_json: bool) -> None:
+    notes = effects_of_edit(handle, now)
     slots, zone = handle.next_slots(), handle.timezone
     if as_json:
-        print_json(views.schedule_record(handle) | {"next_slots": slots})
+        print_json(views.schedule_record(handle) | {"next_slots": slots, "notes": notes})
     else:
         say(f"{verb} {schedule_label(handle.actor, handle.name)}.")
         print_fields(
@@ -110,4 +111,6 @@ def _report(verb: str, handle: ScheduleHandle, now: datetime, as_json: bool) -> 
                 "Next": views.slot_lines(slots, zone, now) or why_stopped(handle.row),
             }
         )
+        for note in notes:
+            say(note)
     views.warn_of_seconds_first(handle.kind, handle.expression)

@@ -1,10 +1,10 @@
-"""`enable`, `disable`, `delete` and `skip`."""
+"""`enable`, `disable`, `delete`, `skip` and `unskip`."""
 
 from collections.abc import Callable
 
 import click
 
-from celery_taskq_beat.api.explain import why_stopped
+from celery_taskq_beat.api.explain import skip_in_words, why_stopped
 from celery_taskq_beat.api.handle import ScheduleHandle
 from celery_taskq_beat.api.tagged import Tagged
 from celery_taskq_beat.api.wording import counted, local_time, schedule_label
@@ -22,16 +22,20 @@ tag_option = click.option("--tag", help="Every schedule with this tag (of ACTOR,
 @actor_argument
 @name_option
 @tag_option
-def enable(actor: str | None, name: str | None, tag: str | None) -> None:
+@click.option("--catch-up", is_flag=True, help="Owe the slots that passed, as after downtime.")
+def enable(actor: str | None, name: str | None, tag: str | None, catch_up: bool) -> None:
     """Enable schedules, and clear their failures.
 
-    Slots that passed while a schedule was disabled do not fire; `backfill` fires them.
+    Slots that passed while a schedule was disabled are recorded as skipped. With --catch-up,
+    its catch_up option decides which of them fire; `backfill` fires them all.
     """
     target = _target(actor, name, tag)
     if isinstance(target, Tagged):
-        _change_all("Enabled", target, target.enable)
+        _change_all("Enabled", target, lambda progress: target.enable(progress, catch_up=catch_up))
     else:
-        say(f"Enabled {_label(target.enable())}. {_outlook(target)}")
+        say(f"Enabled {_label(target.enable(catch_up=catch_up))}. {_outlook(target)}")
+        for skip in target.passed_over:
+            say(skip_in_words(skip, target.timezone))
 
 
 @click.command()
@@ -81,6 +85,16 @@ def skip(actor: str, name: str | None) -> None:
     handle = find_schedule(current_app(), actor, name)
     slot = local_time(handle.skip_next(), handle.timezone, weekday=True)
     say(f"{_label(handle)} will not fire for {slot}. {_outlook(handle)}")
+
+
+@click.command()
+@click.argument("actor")
+@name_option
+def unskip(actor: str, name: str | None) -> None:
+    """Take back the latest skip of a slot still to come."""
+    handle = find_schedule(current_app(), actor, name)
+    slot = local_time(handle.unskip(), handle.timezone, weekday=True)
+    say(f"{_label(handle)} no longer skips {slot}. {_outlook(handle)}")
 
 
 def _target(

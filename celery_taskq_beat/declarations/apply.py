@@ -64,11 +64,12 @@ def changes_in_steps(
 ) -> Iterator[Changes]:
     """Reads in full only the rows that differ from their declaration."""
     declared = declarations.by_identity
-    differing = set(declared)
+    differing, in_force = set(declared), set()
     for row in schedules.declared(link):
         identity = (row.actor, row.name)
         if identity in declarations.left_alone:
             continue
+        in_force.update([] if row.retired else [identity])
         declaration = declared.get(identity)
         if declaration is None:
             differing.update([] if row.retired else [identity])
@@ -76,12 +77,14 @@ def changes_in_steps(
             row.declaration == declaration.digest and not row.retired and row.disabled_by != "auto"
         ):
             differing.remove(identity)
-    now = link.now()
-    for identities in chunks(sorted(differing)):
+    now, moved = link.now(), reconcile.moved_tasks(declared, in_force)
+    for identities in chunks(sorted(differing - {*moved.values()})):
+        former = [moved[identity] for identity in identities if identity in moved]
         yield reconcile.changes(
             {identity: declared[identity] for identity in identities if identity in declared},
-            schedules.by_identity(link, identities, lock=lock),
+            schedules.by_identity(link, [*identities, *former], lock=lock),
             now,
+            moved=moved,
             revert_auto_disables=revert_auto_disables,
         )
 
@@ -94,6 +97,7 @@ def apply(
     for changes in changes_in_steps(
         link, declarations, revert_auto_disables=revert_auto_disables, lock=True
     ):
+        schedules.delete(link, [row.id for row in changes.replaced])
         schedules.insert(link, changes.created)
         schedules.save(link, [*changes.updated, *changes.retired, *changes.reverted])
         backfills.cancel(link, [row.id for row in changes.retired])

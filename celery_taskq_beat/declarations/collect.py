@@ -115,7 +115,9 @@ class Declarations:
         if codec.key_id:
             definition = definition._replace(payload=codec.seal(plain))
         identity = (call.actor, spec.name)
-        declaration = Declaration(definition, digest, spec.enabled, owner, last_run_at)
+        declaration = Declaration(
+            definition, digest, spec.enabled, owner, last_run_at, in_beat_schedule
+        )
         earlier = self.by_identity.setdefault(identity, declaration)
         if earlier.digest != digest:
             first = f"the beat_schedule entry {spec.name!r} ({earlier.definition.expression!r})"

@@ -18,6 +18,9 @@ from celery_taskq_beat.model import Call, DisabledBy, Holder, Kind, Owner
 from celery_taskq_beat.options import STORED_OPTIONS
 from celery_taskq_beat.rows import Definition, OnceRow, ScheduleRow
 from celery_taskq_beat.rules import edits
+from celery_taskq_beat.rules.carry import read_carry
+from celery_taskq_beat.rules.plan import due_at_of
+from celery_taskq_beat.rules.position import rezoned
 from celery_taskq_beat.rules.when import read_when
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.spec import CronScheduleSpec, as_arguments, as_payload
@@ -28,6 +31,17 @@ VERSION = 1
 
 Record = Mapping[str, Any]
 
+
+def _local_slot(name: str, value: object) -> str:
+    """Its offset is kept as it is written."""
+    values.instant(name, value)
+    return values.text(name, value, 40)
+
+
+def _carry(name: str, value: object) -> str | None:
+    return read_carry(values.text(name, value, 60_000)).text
+
+
 _STANDING: dict[str, Callable[[str, Any], Any]] = {
     "owner": partial(values.choice, choices=get_args(Owner)),
     "declaration": partial(values.text, limit=32),
@@ -37,6 +51,8 @@ _STANDING: dict[str, Callable[[str, Any], Any]] = {
     "anchor": values.instant,
     "next_slot": values.instant,
     "due_at": values.instant,
+    "local_slot": _local_slot,
+    "carry": _carry,
     "held": values.flag,
     "attempts": values.count,
     "deferred_at": values.instant,
@@ -141,9 +157,15 @@ class _Reader:
             raise InvalidInput("Only code can evaluate it. Declare it in beat_schedule.")
         row = edits.created(definition, self._now, **standing)
         row = row._replace(created_at=times[0], updated_at=times[1])
-        if (owed := standing.get("next_slot")) and _may_owe(row, owed):
-            row = edits.resumed(row, owed if kind == "local" else owed - owed.resolution)
-            row = row._replace(**standing)
+        written = row._replace(**{"local_slot": None, "carry": None, **standing})
+        if row.disabled_by:
+            row = written._replace(next_slot=None, due_at=None)
+        elif "next_slot" in standing:
+            # The other store may have had other zone rules.
+            written = rezoned(written, self._now) if written.local_slot else written
+            if (owed := written.next_slot) and _may_owe(row, owed):
+                due_at = written.due_at if "due_at" in standing else due_at_of(row, owed)
+                row = written._replace(due_at=due_at)
         self._claim("schedule", *row.identity)
         self.cargo.schedules.append(Arrival(row, "export"))
 

@@ -12,11 +12,12 @@ from celery_taskq_beat.importers.findings import Arrival, Outcome
 from celery_taskq_beat.model import Holder
 from celery_taskq_beat.rows import OnceRow, ScheduleRow
 from celery_taskq_beat.rules import edits
-from celery_taskq_beat.rules.plan import timing_of
+from celery_taskq_beat.rules.position import rule_of
+from celery_taskq_beat.rules.retiming import INTERVALS
 from celery_taskq_beat.rules.series import EPOCH
 from celery_taskq_beat.store.transfer import RECEIPT
 
-INTERVALS = ("interval", "relative")
+_PLACE = ("anchor", "next_slot", "due_at", "local_slot", "carry")
 _CHANGED_HERE = "It differs from the source, but was changed here, and that change stands."
 _NOT_IMPORTED = "Another schedule here has this task and name. Delete it, and import again."
 
@@ -45,14 +46,14 @@ def merged(stored: ScheduleRow, arrival: Arrival, tag: str, now: datetime) -> Me
         and arrival.counts_from
         and arrival.counts_from >= (stored.last_fired_at or EPOCH)
         and (_is_untouched(stored) or row.next_slot != stored.next_slot)
-        and timing_of(row._replace(anchor=None)) == timing_of(arrival.row._replace(anchor=None))
+        and rule_of(row._replace(anchor=None)) == rule_of(arrival.row._replace(anchor=None))
         and row.disabled_by == new.disabled_by
         and not (row.retired or row.run_count)
     )
     if knows_best:
-        row = row._replace(anchor=new.anchor, next_slot=new.next_slot, due_at=new.due_at)
+        row = row._replace(**{name: getattr(new, name) for name in _PLACE}, passed_over=None)
     if new.last_fired_at:
-        row = _after_run(row, new.last_fired_at)
+        row = _after_run(row, new.last_fired_at, now)
     return Merged(row, _CHANGED_HERE if differs else "")
 
 
@@ -78,26 +79,21 @@ def _followed(stored: ScheduleRow, new: ScheduleRow, now: datetime) -> ScheduleR
     return edits.enabled(row, now)
 
 
-def _after_run(row: ScheduleRow, last_run_at: datetime) -> ScheduleRow:
+def _after_run(row: ScheduleRow, last_run_at: datetime, now: datetime) -> ScheduleRow:
     """The other scheduler has run it, perhaps for the slot that is owed here."""
     if last_run_at <= (row.last_fired_at or EPOCH):
         return row
     row = row._replace(last_fired_at=last_run_at)
     if row.kind in INTERVALS and row.next_slot and row.next_slot <= last_run_at:
         row = row._replace(anchor=last_run_at)
-    return _past(row, last_run_at)
+    return edits.past(row, last_run_at, now)
 
 
 def recreated(row: ScheduleRow, fired: datetime | None) -> ScheduleRow:
     """A new row, given the latest slot that a deleted one of its name had fired."""
     if fired and fired > (row.last_fired_at or EPOCH):
-        return _past(row._replace(last_fired_at=fired), fired)
+        return edits.past(row._replace(last_fired_at=fired), fired, fired)
     return row
-
-
-def _past(row: ScheduleRow, fired: datetime) -> ScheduleRow:
-    """The row, owing no slot up to one that has fired."""
-    return edits.resumed(row, fired) if row.next_slot and row.next_slot <= fired else row
 
 
 def _with_export(stored: ScheduleRow, new: ScheduleRow, now: datetime) -> Merged:
@@ -114,19 +110,19 @@ def _with_export(stored: ScheduleRow, new: ScheduleRow, now: datetime) -> Merged
         if not is_declared and differs:
             return Merged(stored, _NOT_IMPORTED)
     elif new.updated_at > stored.updated_at and not (_is_off(stored) and not _is_off(new)):
-        return Merged(_abreast(new, stored))
-    return Merged(_abreast(stored, new), _CHANGED_HERE if differs else "")
+        return Merged(_abreast(new, stored, now))
+    return Merged(_abreast(stored, new, now), _CHANGED_HERE if differs else "")
 
 
-def _abreast(row: ScheduleRow, other: ScheduleRow) -> ScheduleRow:
+def _abreast(row: ScheduleRow, other: ScheduleRow, now: datetime) -> ScheduleRow:
     """The row, past whatever slots the other copy of it has fired or skipped."""
     passed = EPOCH
     if other.last_fired_at and other.last_fired_at > (row.last_fired_at or EPOCH):
         passed = other.last_fired_at
         row = row._replace(last_fired_at=passed, run_count=max(row.run_count, other.run_count))
-    if other.next_slot and timing_of(other) == timing_of(row):
+    if other.next_slot and rule_of(other) == rule_of(row):
         passed = other.next_slot - timedelta.resolution
-    return _past(row, passed)
+    return edits.past(row, passed, now)
 
 
 def receipt_of(row: OnceRow) -> str:

@@ -20,11 +20,11 @@ from celery_taskq_beat.importers.findings import (
     Report,
     tag_of,
 )
-from celery_taskq_beat.importers.merging import INTERVALS
 from celery_taskq_beat.model import Call
 from celery_taskq_beat.rows import Definition, Identity, OnceRow, ScheduleRow
 from celery_taskq_beat.rules import edits, reconcile
 from celery_taskq_beat.rules.plan import timing_of
+from celery_taskq_beat.rules.retiming import INTERVALS
 from celery_taskq_beat.rules.slots import last_slot, next_slot
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.spec import CronScheduleSpec

@@ -73,7 +73,7 @@ def owed(
     if lateness(latest) < 0:
         latest = slot_until(latest - timedelta.resolution)
     if (latest_lateness := lateness(latest)) > last_chance:
-        return Owed((), next_slot(timing, latest), *_dropped(timing, first, latest))
+        return Owed((), next_slot(timing, latest), *count_from(timing, first, latest))
     if catch_up == "latest" or latest_lateness > tolerance:
         oldest = latest
     elif first_lateness <= tolerance:
@@ -86,10 +86,11 @@ def owed(
     later = takewhile(latest.__ge__, slots_after(timing, oldest)) if oldest < latest else ()
     slots = (oldest, *islice(later, limit - 1)) if limit else ()
     following = next_slot(timing, slots[-1]) if slots else oldest
-    return Owed(slots, following, *_dropped(timing, first, oldest - timedelta.resolution))
+    return Owed(slots, following, *count_from(timing, first, oldest - timedelta.resolution))
 
 
-def _dropped(timing: Timing, first: datetime, until: datetime) -> tuple[int, bool]:
+def count_from(timing: Timing, first: datetime, until: datetime) -> tuple[int, bool]:
+    """The slots from `first` up to `until`, and whether there are more than were counted."""
     if until < first:
         return 0, False
     count, partial = count_slots(timing, first, until, MAX_COUNT - 1, _COUNTING_STEPS)

@@ -1,17 +1,31 @@
-"""What creating, editing, enabling and disabling do to a schedule's row.
+"""What each change does to a schedule's row, whoever makes it.
 
-None of them fires anything: the next slot always lies after `now`, unless it was already owed.
+No slot is dropped without a record. The row has them in `passed_over` until it is saved.
 """
 
-from datetime import datetime, timedelta
+from collections.abc import Collection
+from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
-from celery_taskq_beat.model import DisabledBy
+from celery_taskq_beat.errors import InvalidInput
+from celery_taskq_beat.model import DisabledBy, SkipReason
 from celery_taskq_beat.rows import Definition, ScheduleRow
+from celery_taskq_beat.rules.carry import MOST_CARRIED
+from celery_taskq_beat.rules.catch_up import count_from
 from celery_taskq_beat.rules.plan import due_at_of, timing_of
+from celery_taskq_beat.rules.position import (
+    carry_of,
+    is_spent,
+    may_fire,
+    placed,
+    position_of,
+    rule_of,
+    slot_from,
+)
+from celery_taskq_beat.rules.retiming import ANCHORED, retimed, with_record
 from celery_taskq_beat.rules.slots import next_slot
 
-_ANCHORED = ("interval", "relative", "rrule", "local")
 _NO_STRIKES: dict[str, Any] = {"consecutive_failures": 0, "last_fire_error": None}
 
 
@@ -19,24 +33,28 @@ def created(
     definition: Definition, now: datetime, last_run_at: datetime | None = None, **standing: Any
 ) -> ScheduleRow:
     """With `last_run_at`, it carries on from where another scheduler stopped."""
-    if definition.kind in _ANCHORED:
+    if definition.kind in ANCHORED:
         standing.setdefault("anchor", last_run_at or definition.start_at or now)
     return resumed(ScheduleRow.new(definition, now, **standing), after=last_run_at or now)
 
 
 def edited(row: ScheduleRow, definition: Definition, now: datetime, **standing: Any) -> ScheduleRow:
+    """A declaration owes a slot that its new timing has just had. Any other edit records it."""
     new = row._replace(**definition._asdict(), updated_at=now, **standing)
-    if (new.kind, new.expression, new.start_at) != (row.kind, row.expression, row.start_at):
-        new = new._replace(anchor=(new.start_at or now) if new.kind in _ANCHORED else None)
-    if not (row.due_at and row.next_slot and _may_fire(new)) or _rule(new) != _rule(row):
-        return _restarted(new, now)
-    if timing_of(new) != timing_of(row) and new.kind != "local":
-        # Only the bounds moved: what was owed stays owed, and what was skipped stays skipped.
-        before_owed = row.next_slot - timedelta.resolution
-        has_skipped = (next_slot(timing_of(row), now) or row.next_slot) < row.next_slot
-        new = resumed(new, after=before_owed if has_skipped else min(now, before_owed))
+    if is_spent(new) and not is_spent(row):
+        new = _with_backlog_recorded(row, new, now)
+        row = row._replace(max_runs=new.max_runs)
+    if rule_of(new) != rule_of(row):
+        new = retimed(
+            row, new, now, is_declared=row.declaration is not None and new.owner == "code"
+        )
         if new.next_slot != row.next_slot:
             return new
+    elif not (row.due_at and may_fire(new)):
+        position = position_of(row, now)
+        return placed(new, position) if position else _restarted(new, now)
+    if not (row.due_at and row.next_slot):
+        return new
     # An edit may be the mend for a failing slot, so it does not sit out its retry delay.
     due_at = min(row.due_at, now) if row.attempts else due_at_of(new, row.next_slot)
     return new._replace(
@@ -49,26 +67,80 @@ def taken_over(row: ScheduleRow, definition: Definition, now: datetime) -> Sched
     return edited(row, definition, now, owner="operator", declaration=None, retired=False)
 
 
-def enabled(row: ScheduleRow, now: datetime) -> ScheduleRow:
+def enabled(row: ScheduleRow, now: datetime, *, catch_up: bool = False) -> ScheduleRow:
+    """The slots that passed meanwhile are recorded as skipped, or with `catch_up` are owed."""
     new = row._replace(disabled_by=None, disabled_note=None, updated_at=now, **_NO_STRIKES)
-    return new if row.due_at else _restarted(new, now)
+    if row.due_at:
+        return new
+    if catch_up and row.kind == "local":
+        return resumed(new, now)
+    position = position_of(row, now)
+    if position is None:
+        return _restarted(new, now)
+    if catch_up or position > now:
+        return placed(new, position)
+    return resumed(_with_backlog_recorded(row, new, now), now)
 
 
 def disabled(row: ScheduleRow, by: DisabledBy, note: str | None, now: datetime) -> ScheduleRow:
-    return _restarted(row._replace(disabled_by=by, disabled_note=note, updated_at=now), now)
+    new = row._replace(disabled_by=by, disabled_note=note, updated_at=now)
+    return placed(new, position_of(row, now))
 
 
 def retired(row: ScheduleRow, now: datetime) -> ScheduleRow:
-    return _restarted(row._replace(retired=True, updated_at=now), now)
+    new = row._replace(retired=True, updated_at=now)
+    return placed(_with_backlog_recorded(row, new, now), None)
+
+
+def skipped(row: ScheduleRow, slot: datetime, now: datetime) -> ScheduleRow:
+    """The row past its next slot. Edits will leave that slot skipped."""
+    carry = carry_of(row)
+    ahead = tuple(each for each in (*carry.skipped, slot) if each > now)
+    if len(ahead) > MOST_CARRIED:
+        raise InvalidInput(
+            f"{MOST_CARRIED} slots are skipped already, which is the limit. "
+            "Disable the schedule, or give it a start_at or an exclude."
+        )
+    row = row._replace(carry=carry._replace(skipped=ahead).text)
+    return resumed(with_record(row, "operator", slot), after=slot)
+
+
+def last_skipped(
+    row: ScheduleRow, recorded: Collection[datetime], now: datetime
+) -> datetime | None:
+    """The latest skipped slot that is still to come. An earlier release left only `recorded`."""
+    rule = rule_of(row)
+    ahead = [slot for slot in carry_of(row).skipped if slot > now] or recorded
+    return max(
+        (slot for slot in ahead if slot > now and slot_from(rule, slot) == slot), default=None
+    )
+
+
+def unskipped(row: ScheduleRow, slot: datetime, now: datetime) -> ScheduleRow:
+    carry, position = carry_of(row), position_of(row, now)
+    carry = carry._replace(
+        skipped=tuple(each for each in carry.skipped if each != slot),
+        passed=tuple(span for span in carry.passed if span != (slot, slot)),
+    )
+    row = row._replace(carry=carry.text)
+    return row if position and position < slot else placed(row, slot_from(timing_of(row), slot))
+
+
+def past(row: ScheduleRow, fired: datetime, now: datetime) -> ScheduleRow:
+    """The row, owing no slot up to one that has fired elsewhere."""
+    position = row.next_slot or position_of(row, now)
+    return resumed(row, fired) if position and position <= fired else row
 
 
 def resumed(row: ScheduleRow, after: datetime) -> ScheduleRow:
-    """The row owing its first slot after `after`, or nothing if it may not fire."""
-    slot = None
-    if _may_fire(row):
-        slot = after if row.kind == "local" else next_slot(timing_of(row), after)
-    due_at = slot and due_at_of(row, slot)
-    return row._replace(next_slot=slot, due_at=due_at, held=False, attempts=0, deferred_at=None)
+    """The row standing at its first slot after `after`."""
+    if row.kind == "local":
+        return placed(row, after)
+    if may_fire(row):
+        return placed(row, next_slot(timing_of(row), after))
+    with suppress(InvalidInput):  # That is reported when it is enabled.
+        return placed(row, next_slot(timing_of(row), after))
+    return placed(row, None)
 
 
 def _restarted(row: ScheduleRow, now: datetime) -> ScheduleRow:
@@ -78,11 +150,13 @@ def _restarted(row: ScheduleRow, now: datetime) -> ScheduleRow:
     return resumed(row, after=max(now, row.last_fired_at or now))
 
 
-def _may_fire(row: ScheduleRow) -> bool:
-    is_spent = row.max_runs is not None and row.run_count >= row.max_runs
-    return not (row.retired or row.disabled_by or is_spent)
-
-
-def _rule(row: ScheduleRow) -> tuple[object, ...]:
-    zone = () if row.kind == "interval" else (row.timezone, row.dst_strategy)
-    return (row.kind, row.expression, *zone)
+def _with_backlog_recorded(old: ScheduleRow, new: ScheduleRow, now: datetime) -> ScheduleRow:
+    """`new`, with a record of the slots that `old` has not dealt with up to now."""
+    first = position_of(old, now)
+    if first is None or first > now:
+        return new
+    reason: SkipReason = "disabled" if old.disabled_by else "edited"
+    try:
+        return with_record(new, reason, first, *count_from(timing_of(old), first, now))
+    except InvalidInput:
+        return with_record(new, reason, first, partial=True)

@@ -12,6 +12,7 @@ from celery_taskq_beat.rules.admission import Ledger
 from celery_taskq_beat.rules.catch_up import Owed
 from celery_taskq_beat.rules.failures import Patience, Setback
 from celery_taskq_beat.rules.plan import due_at_of
+from celery_taskq_beat.rules.position import bookmark, bookmark_after_claim
 
 SUPPRESSIONS: dict[SkipReason, EventName] = {
     "missed": "cron missed slots skipped",
@@ -111,9 +112,10 @@ class Outcome:
         strikes, error = (0, None) if fired else (row.consecutive_failures, row.last_fire_error)
         self.progress.append(
             Progress(
-                row.id, 1, slot, due_at, held, attempts, None, fired, last_fired_at, strikes, error
+                row.id, 1, slot, due_at, held, attempts, None, fired, last_fired_at, strikes, error,
+                *bookmark_after_claim(row, slot),
             )
-        )
+        )  # fmt: skip
 
     def _fail(
         self,
@@ -131,7 +133,7 @@ class Outcome:
         )
         progress = Progress(
             row.id, 1, slot, retry_at, row.held, attempts + 1, None, 0, row.last_fired_at, strikes,
-            error,
+            error, *bookmark(row, slot if retry_at else after, is_disabled=disables),
         )  # fmt: skip
         if not retry_at:
             source: Source = "backfill" if row.backfill_of else "schedule"

@@ -1,8 +1,10 @@
 """Brings stored schedules in line with what the code declares."""
 
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 from celery_taskq_beat.errors import InvalidInput
@@ -17,6 +19,7 @@ class Declaration(NamedTuple):
     enabled: bool
     owner: Owner
     last_run_at: datetime | None = None
+    is_keyed: bool = False  # a `beat_schedule` entry, whose name alone tells it from the others
 
 
 class Beat(Protocol):
@@ -34,6 +37,7 @@ class Changes:
     retired: list[ScheduleRow] = field(default_factory=list)
     reverted: list[ScheduleRow] = field(default_factory=list)  # enabled after an auto-disable
     shadowed: list[ScheduleRow] = field(default_factory=list)  # an operator's row has the identity
+    replaced: list[ScheduleRow] = field(default_factory=list)  # retired, and in a moved one's way
     problems: list[str] = field(default_factory=list)
 
 
@@ -42,15 +46,36 @@ def ruling_fingerprint(live: Iterable[Beat]) -> str | None:
     return youngest.fingerprint if youngest else None
 
 
+def moved_tasks(
+    declared: Mapping[Identity, Declaration], in_force: Collection[Identity]
+) -> dict[Identity, Identity]:
+    """For each entry that has kept its key and changed its task, the identity that it had."""
+    dropped = defaultdict(list)
+    for actor, name in in_force:
+        if (actor, name) not in declared:
+            dropped[name].append((actor, name))
+    return {
+        identity: dropped[identity[1]][0]
+        for identity, declaration in declared.items()
+        if declaration.is_keyed and identity not in in_force and len(dropped[identity[1]]) == 1
+    }
+
+
 def changes(
     declared: Mapping[Identity, Declaration],
     stored: Mapping[Identity, ScheduleRow],
     now: datetime,
     *,
     revert_auto_disables: bool,
+    moved: Mapping[Identity, Identity] = MappingProxyType({}),
 ) -> Changes:
-    """A row of `stored` that is code-owned and not in `declared` is retired."""
-    found = Changes()
+    """A row of `stored` that is code-owned, not in `declared` and not `moved` is retired."""
+    found, stored = Changes(), dict(stored)
+    for identity in declared.keys() & moved.keys():
+        namesake = stored.get(identity)
+        if moved[identity] in stored and (namesake is None or namesake.retired):
+            found.replaced += [namesake] if namesake else []
+            stored[identity] = stored.pop(moved[identity])
     for identity, row in stored.items():
         if identity not in declared and row.owner == "code" and not row.retired:
             found.retired.append(edits.retired(row, now))
@@ -67,7 +92,7 @@ def changes(
 def _reconcile(
     declaration: Declaration, old: ScheduleRow | None, now: datetime, revert: bool, found: Changes
 ) -> None:
-    definition, digest, enabled, owner, last_run_at = declaration
+    definition, digest, enabled, owner, last_run_at, _ = declaration
     standing: dict[str, Any] = {"owner": owner, "declaration": digest if owner == "code" else None}
     if old is None:
         standing["disabled_by"] = None if enabled else owner

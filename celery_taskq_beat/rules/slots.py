@@ -7,6 +7,7 @@ from itertools import islice
 
 from celery_taskq_beat.errors import InvalidInput, quoted
 from celery_taskq_beat.model import Timing
+from celery_taskq_beat.rules.carry import Carrying, read_carry
 from celery_taskq_beat.rules.cron import parse_cron
 from celery_taskq_beat.rules.exclusions import Excluding, parse_exclusion
 from celery_taskq_beat.rules.intervals import Grid, relative_series, step_micros
@@ -61,7 +62,8 @@ def _between(timing: Timing, low: int, high: int) -> tuple[Series, int, int]:
 def _bounded_series(timing: Timing) -> tuple[Series, int, int]:
     start = micros_of(timing.start_at) if timing.start_at else 0
     end = micros_of(timing.end_at) + 1 if timing.end_at else END_OF_TIME
-    return _series(timing), start, end
+    series = _series(timing._replace(carry=None))
+    return (Carrying(series, read_carry(timing.carry)) if timing.carry else series), start, end
 
 
 def _series(timing: Timing) -> Series:

@@ -9,6 +9,8 @@ from celery_taskq_beat.model import BEAT_LEASE
 from celery_taskq_beat.store.link import Link
 from celery_taskq_beat.store.tables import beats, fingerprints, store
 
+_STAMPED_AHEAD = timedelta(minutes=1)  # A later heartbeat is from a clock that was wrong.
+
 
 class LiveBeat(NamedTuple):
     id: str
@@ -56,6 +58,7 @@ def _live(link: Link) -> Executable:
         select(beats, fingerprints.c.id)
         .join(fingerprints, fingerprints.c.fingerprint == beats.c.fingerprint)
         .where(beats.c.seen_at > link.clock(-BEAT_LEASE))
+        .where(beats.c.seen_at < link.clock(_STAMPED_AHEAD))
         .order_by(beats.c.id)
     )
 

@@ -133,6 +133,7 @@ def _slots(link: Link, table: Table, with_factory: bool, pending_timeout: timede
     instead: dict[str, Any] = dict.fromkeys(_NOT_PLANNED_WITH, null())
     if is_backfill := table is backfills:
         instead |= dict(backfills.c.items())
+        instead["carry"] = null()  # It takes the timing's own slots, whatever became of them.
         instead |= {"backfill_of": backfills.c.schedule_id, "backfill_end": backfills.c.last_slot}
     factory = schedules.c.payload_factory
     # A held row stays due, and out of sight until its turn comes: waiting writes nothing.

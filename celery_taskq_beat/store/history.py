@@ -65,3 +65,15 @@ def latest_skips(
     chosen = skips.c.schedule_id == schedule_id if run_key is None else skips.c.run_key == run_key
     query = select(*skips.c[Skip._fields]).where(chosen).order_by(skips.c.id.desc()).limit(limit)
     return [Skip(*row) for row in link.execute(query)]
+
+
+def operators_skips(link: Link, schedule_id: int, after: datetime) -> dict[datetime, int]:
+    """The ids of the records that `skip_next` made for later slots, by slot."""
+    query = select(skips.c.slot, skips.c.id).where(
+        skips.c.schedule_id == schedule_id, skips.c.reason == "operator", skips.c.slot > after
+    )
+    return {row.slot: row.id for row in link.execute(query)}
+
+
+def remove_skip(link: Link, skip_id: int) -> None:
+    link.execute(skips.delete().where(skips.c.id == skip_id))

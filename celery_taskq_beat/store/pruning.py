@@ -59,5 +59,6 @@ def _old_fires(link: Link) -> Executable:
 def prune_skips(link: Link, cutoff: datetime) -> bool:
     """Tells whether more may follow."""
     old = select(skips.c.id).where(skips.c.created_at < cutoff).order_by(skips.c.created_at)
+    old = old.where(skips.c.slot < cutoff)  # A slot that is skipped ahead of time stays on record.
     ids = link.execute(old.limit(STEP).with_for_update(skip_locked=True)).scalars().all()
     return delete_among(link, skips.c.id, ids) == STEP

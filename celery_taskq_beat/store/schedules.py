@@ -1,17 +1,21 @@
 """Reads and edits schedules. The tick's own queries are in `due`."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from datetime import datetime
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Executable, Insert, and_, func, not_, null, select, true
 
 from celery_taskq_beat.model import DisabledBy, ScheduleState
-from celery_taskq_beat.rows import Identity, ScheduleRow
+from celery_taskq_beat.rows import Definition, Identity, ScheduleRow
+from celery_taskq_beat.store import history
 from celery_taskq_beat.store.arrays import array_for
 from celery_taskq_beat.store.bulk import CHUNK, chunks, insert_rows, update_rows
 from celery_taskq_beat.store.dialects import by_index
 from celery_taskq_beat.store.link import Link
+from celery_taskq_beat.store.quarantine import LOADING_ERRORS
 from celery_taskq_beat.store.queries import (
     delete_among,
     has_tag,
@@ -27,6 +31,7 @@ _WRITTEN = tuple(name for name in COLUMNS if name != "id")
 _EDITED = ("id", *(name for name in _WRITTEN if name not in ("version", "run_count")))
 written = attrgetter(*_WRITTEN)
 _edited = attrgetter(*_EDITED)
+_STATE = tuple(name for name in _EDITED if name not in Definition._fields)
 _ACTORS_PER_QUERY = 20
 
 _in_use = and_(not_(schedules.c.retired), schedules.c.disabled_by.is_(None))
@@ -132,6 +137,47 @@ def page(
     return with_heavy_payloads(link, schedules, list(map(ScheduleRow._make, rows)))
 
 
+def ids_after(link: Link, after_id: int) -> list[int]:
+    query = select(schedules.c.id).where(schedules.c.id > after_id).order_by(schedules.c.id)
+    return list(link.execute(query.limit(CHUNK)).scalars())
+
+
+def lock_readable(link: Link, ids: Sequence[int]) -> list[ScheduleRow]:
+    """Without payloads. A row with an instant that cannot be loaded is left out."""
+    with suppress(*LOADING_ERRORS):
+        return list(map(ScheduleRow._make, rows_among(link, _without_payload, ids)))
+    halves = (ids[: len(ids) // 2], ids[len(ids) // 2 :]) if ids[1:] else ()
+    return [row for half in halves for row in lock_readable(link, half)]
+
+
+def _without_payload(link: Link) -> Executable:
+    query = select(*row_columns(payload=null())).where(link.dialect.among(schedules.c.id, "keys"))
+    return by_index(query, schedules).order_by(schedules.c.id).with_for_update()
+
+
+def coming_in_zones(
+    link: Link, after: tuple[datetime, int]
+) -> tuple[list[ScheduleRow], tuple[datetime, int] | None]:
+    """Of the next page by due time, the rows that may be in a zone, without payloads.
+
+    Also where the page ends, if it is full.
+    """
+    bound = {"after_first": after[0], "after_second": after[1]}
+    with suppress(*LOADING_ERRORS):  # Such a row is set aside when it comes due.
+        rows = list(map(ScheduleRow._make, link.execute(link.prepared(_coming), bound).all()))
+        zoned = [row for row in rows if row.timezone != "UTC" or row.kind == "rrule"]
+        return zoned, (rows[-1].due_at or after[0], rows[-1].id) if len(rows) == CHUNK else None
+    return [], None
+
+
+def _coming(link: Link) -> Executable:
+    order = (schedules.c.due_at, schedules.c.id)
+    query = select(*row_columns(payload=null(), description=null())).where(
+        link.dialect.after(*order)
+    )
+    return by_index(query, schedules, "taskq_schedules_due").order_by(*order).limit(CHUNK)
+
+
 def actors(link: Link, limit: int) -> list[str]:
     return list(link.execute(select(schedules.c.actor).distinct().limit(limit)).scalars())
 
@@ -164,6 +210,21 @@ def _insert(link: Link) -> Insert:
 def save(link: Link, rows: Sequence[ScheduleRow]) -> None:
     """Writes edited rows, which the caller has locked. Claims of their old versions then lose."""
     update_rows(link, schedules, (*_EDITED, "version"), [(*_edited(row), 1) for row in rows])
+    _record_passed_over(link, rows)
+
+
+def save_state(link: Link, rows: Sequence[ScheduleRow]) -> None:
+    """As `save`, for rows whose definition is the same."""
+    state = attrgetter(*_STATE)
+    update_rows(link, schedules, (*_STATE, "version"), [(*state(row), 1) for row in rows])
+    _record_passed_over(link, rows)
+
+
+def _record_passed_over(link: Link, rows: Sequence[ScheduleRow]) -> None:
+    # An import may have worked out the change on another store's copy of the row.
+    skips = [skip._replace(schedule_id=row.id) for row in rows for skip in row.passed_over or ()]
+    if skips:
+        history.add_skips(link, skips, link.now())
 
 
 def delete(link: Link, schedule_ids: Sequence[int]) -> None:

@@ -68,6 +68,8 @@ schedules = Table(
     Column("timezone", String(64), nullable=False),
     Column("dst_strategy", String(16), nullable=False),
     Column("anchor", Instant),
+    Column("local_slot", String(40)),  # the next slot with its UTC offset; kept while disabled
+    Column("carry", Exact(None)),  # slots that edits and skips have added or taken away
     Column("start_at", Instant),
     Column("end_at", Instant),
     Column("exclude", Lines),
@@ -240,4 +242,6 @@ store = Table(
     Column("app", Exact()),
     Column("fingerprint", String(32)),  # of the declarations last applied
     Column("vacated_at", Instant),  # when a beat last stopped in order
+    Column("clock_noticed_at", Instant),  # when the clock was last found to have been ahead
+    Column("clock_reached", Instant),  # the latest time that it had shown
 )

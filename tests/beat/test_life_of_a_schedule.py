@@ -187,7 +187,7 @@ def test_an_instant_that_cannot_be_loaded_harms_no_other(app, beat, value):
         (lambda handle: handle.disable(), []),
         (lambda handle: handle.delete(), []),
         (lambda handle: handle.skip_next(), []),
-        (lambda handle: handle.update("0 5 * * *"), []),
+        (lambda handle: handle.update("0 5 * * *", args=["new"]), [["new"]]),
         (lambda handle: handle.update(args=["new"]), [["new"]]),
     ],
 )

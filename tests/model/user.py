@@ -141,6 +141,8 @@ class User:
                 era = timeline.eras[-1]
                 era.must_fire_before = owed
                 era.may_fire_until = max((fire.slot for fire in fires), default=era.may_fire_after)
+                if step.action == "timing":  # What was owed stays owed.
+                    era.may_fire_until = max(world.times)
             if after and after[2]:
                 timeline.eras.append(Era(after[1], min(world.times[began:]), max(world.times)))
 

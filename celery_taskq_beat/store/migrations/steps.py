@@ -13,6 +13,12 @@ class Steps:
     def table(self, name: str, *parts: Any, **options: Any) -> None:
         op.create_table(name, *parts, schema=self._schema, if_not_exists=True, **options)
 
+    def column(self, table: str, column: sa.Column[Any]) -> None:
+        if context.is_offline_mode() or column.name not in {
+            each["name"] for each in sa.inspect(op.get_bind()).get_columns(table, self._schema)
+        }:
+            op.add_column(table, column, schema=self._schema)
+
     def index(self, table: str, suffix: str, columns: list[str], where: str | None = None) -> None:
         name = f"{table}_{suffix}"
         if context.is_offline_mode() or not sa.inspect(op.get_bind()).has_index(

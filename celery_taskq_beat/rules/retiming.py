@@ -1,0 +1,289 @@
+"""What a schedule owes once its timing has changed. docs/changes.md has the rule as a table."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import datetime, timedelta
+from itertools import islice, takewhile
+from typing import NamedTuple
+
+from celery_taskq_beat.errors import InvalidInput
+from celery_taskq_beat.model import Skip, SkipReason, Timing
+from celery_taskq_beat.rows import ScheduleRow
+from celery_taskq_beat.rules.carry import MOST_CARRIED, Carry
+from celery_taskq_beat.rules.catch_up import count_from
+from celery_taskq_beat.rules.plan import timing_of
+from celery_taskq_beat.rules.position import (
+    INSTANT,
+    at_wall_time,
+    carry_of,
+    moved_on_the_wall,
+    placed,
+    position_of,
+    rule_of,
+    slot_from,
+    slot_near,
+    wall_zone,
+    zone_of,
+)
+from celery_taskq_beat.rules.rrule_text import parse_rule
+from celery_taskq_beat.rules.series import DAY, EPOCH, wall_of
+from celery_taskq_beat.rules.slots import last_slot, next_slot, slots_after
+from celery_taskq_beat.rules.zones import zone_named
+
+INTERVALS = ("interval", "relative")
+ANCHORED = (*INTERVALS, "rrule", "local")
+
+# A timing's period is the first of these that fits between two of its slots. Each numbers a time.
+_PERIODS: tuple[tuple[timedelta, Callable[[datetime], int]], ...] = (
+    (timedelta(days=364), lambda shown: shown.year),
+    (timedelta(days=27), lambda shown: shown.year * 12 + shown.month),
+    (timedelta(days=6), lambda shown: (shown.toordinal() - 1) // 7),
+    (timedelta(hours=22), lambda shown: wall_of(shown) // DAY),
+    (timedelta(hours=1), lambda shown: wall_of(shown) // 3600),
+    (timedelta(minutes=1), lambda shown: wall_of(shown) // 60),
+    (timedelta(), wall_of),
+)
+
+
+class _Standing(NamedTuple):
+    """A schedule at the moment of the change."""
+
+    carry: Carry  # with all that it owes, and all that it has dealt with ahead of time
+    upcoming: datetime | None = None  # the first slot that is not owed yet
+    period: timedelta = timedelta()
+    is_in_force: bool = False
+
+
+def retimed(old: ScheduleRow, new: ScheduleRow, now: datetime, *, is_declared: bool) -> ScheduleRow:
+    """`new`, which is `old` with another timing, standing at the right slot."""
+    try:
+        standing = _standing(old, now)
+    except InvalidInput:  # The edit mends a timing that cannot be read.
+        standing = _Standing(Carry(rule_from=max(now, old.last_fired_at or now)))
+    carry = standing.carry
+    is_moved = _only_zone_differs(old, new)
+    new = new._replace(anchor=_anchor(old, new, carry.last_slot, now, is_moved))
+    new, carry = _keeping_owed(old, new, carry, now)
+    if new.kind == "local":
+        return placed(new._replace(carry=None), now)
+    if is_moved and standing.upcoming:
+        carry = _in_new_zone(old, new, carry, standing.upcoming, now)
+    elif standing.is_in_force and _rule(old) != _rule(new):
+        new, carry = _on_new_rule(old, new, standing._replace(carry=carry), now, is_declared)
+    new = new._replace(carry=carry.text)
+    new = placed(new, next_slot(timing_of(new), EPOCH - INSTANT))
+    return moved_on_the_wall(old, new, now) if is_moved and not carry.owed else new
+
+
+def repeats_today(row: ScheduleRow) -> datetime | None:
+    """The earlier timing's last slot, if a timing that fires once a day is next due on its day."""
+    last, coming = carry_of(row).last_slot, row.next_slot
+    if row.kind == "local" or not (last and coming and row.last_fired_at):
+        return None
+    slots = (coming, next_slot(timing_of(row), coming))
+    days = [slot and _shown(slot, row).date() for slot in (last, *slots)]
+    return last if days[0] == days[1] != days[2] and last <= row.last_fired_at else None
+
+
+def with_record(
+    row: ScheduleRow, reason: SkipReason, slot: datetime, slots: int = 1, partial: bool = False
+) -> ScheduleRow:
+    skip = Skip(row.actor, row.name, row.id, None, slot, reason, slots, partial)
+    return row._replace(passed_over=(*(row.passed_over or ()), skip))
+
+
+def _standing(row: ScheduleRow, now: datetime) -> _Standing:
+    # A clock that was set back must not bring a fired slot round again.
+    floor = max(now, row.last_fired_at or now)
+    if row.kind == "local":
+        last_run = max(row.anchor or EPOCH, row.last_fired_at or EPOCH)
+        return _Standing(Carry(rule_from=floor, last_slot=last_run), is_in_force=bool(row.due_at))
+    timing, before, first = timing_of(row), carry_of(row), position_of(row, now)
+    owed: list[datetime] = []
+    passed = [span for span in before.passed if span[1] > now]
+    slot = last_slot(timing, now)
+    had = [slot] if slot and slot >= min(row.created_at, row.last_fired_at or now) else []
+    if first and first <= now:
+        while slot and slot > first and len(owed) < MOST_CARRIED:
+            owed.append(slot)
+            slot = last_slot(timing, slot - INSTANT)
+        owed += [first] if len(owed) < MOST_CARRIED else []
+    elif first:
+        jumped = takewhile(first.__gt__, slots_after(timing, floor))
+        passed += [(each, each) for each in islice(jumped, MOST_CARRIED)]
+    had += [*owed, before.last_slot or EPOCH, *(each for each in before.skipped if each <= now)]
+    carry = Carry(
+        owed=tuple(reversed(owed)),
+        rule_from=max(floor, before.rule_from or floor),
+        last_slot=max(had) if max(had) > EPOCH else None,
+        skipped=tuple(each for each in before.skipped if each > now),
+        passed=tuple(sorted(passed)[:MOST_CARRIED]),
+    )
+    upcoming = first and (first if first > now else next_slot(timing, now))
+    if upcoming is None:
+        return _Standing(carry, is_in_force=first is not None)
+    following = next_slot(rule_of(row), upcoming)
+    period = following - upcoming if following else upcoming - (carry.last_slot or now)
+    return _Standing(carry, upcoming, period, is_in_force=True)
+
+
+def _anchor(
+    old: ScheduleRow, new: ScheduleRow, last: datetime | None, now: datetime, is_moved: bool
+) -> datetime | None:
+    if new.kind not in ANCHORED:
+        return None
+    if new.start_at and new.start_at != old.start_at:
+        return new.start_at
+    if old.anchor and old.anchor > now and old.start_at and not new.start_at:
+        return now  # It was waiting for a start that is gone.
+    if is_moved:
+        return old.anchor and _on_same_wall(old.anchor, old, new)
+    if (old.kind, old.expression) == (new.kind, new.expression):
+        return old.anchor
+    if new.kind == "rrule":
+        return old.anchor if _has_same_step(old, new) else new.start_at or now
+    if old.retired:
+        return new.start_at or now
+    if new.kind == "local":  # Its schedule object is told that it last ran then.
+        return (old.anchor if old.kind == "local" else old.last_fired_at) or old.created_at
+    return last or (old.anchor if old.kind in INTERVALS else new.start_at) or old.created_at
+
+
+def _has_same_step(old: ScheduleRow, new: ScheduleRow) -> bool:
+    with suppress(InvalidInput):
+        if old.kind == "rrule":
+            one, other = parse_rule(old.expression), parse_rule(new.expression)
+            return (one.frequency, one.interval) == (other.frequency, other.interval)
+    return False
+
+
+def _keeping_owed(
+    old: ScheduleRow, new: ScheduleRow, carry: Carry, now: datetime
+) -> tuple[ScheduleRow, Carry]:
+    """Records the owed slots that new bounds rule out, and those too many to carry."""
+    if not carry.owed:
+        return new, carry
+    reason: SkipReason = "disabled" if old.disabled_by else "edited"
+    if (first := position_of(old, now)) and first < carry.owed[0]:
+        too_many = count_from(timing_of(old), first, carry.owed[0] - INSTANT)
+        new = with_record(new, reason, first, *too_many)
+    was = rule_of(old)
+    names = ("kind", "expression", "timezone", "dst_strategy", "anchor", "seed")
+    bounded = rule_of(new)._replace(**{name: getattr(was, name) for name in names})
+    ruled_out = [
+        slot
+        for slot in carry.owed
+        if new.kind == "local"
+        or not (new.start_at or slot) <= slot <= (new.end_at or slot)
+        or (bounded != was and _has_slot(was, slot) and not _has_slot(bounded, slot))
+    ]
+    if ruled_out:
+        new = with_record(new, reason, ruled_out[0], len(ruled_out))
+    return new, carry._replace(owed=tuple(sorted({*carry.owed} - {*ruled_out})))
+
+
+def _has_slot(timing: Timing, slot: datetime) -> bool:
+    return slot_from(timing._replace(end_at=min(slot, timing.end_at or slot)), slot) == slot
+
+
+def _only_zone_differs(old: ScheduleRow, new: ScheduleRow) -> bool:
+    """Whether it is the same rule, on the wall clock of another zone."""
+    with suppress(InvalidInput):
+        was, zone = (wall_zone(row.kind, row.expression, row.timezone) for row in (old, new))
+        if was and zone and was != zone and old.kind == new.kind:
+            return new.expression in (old.expression, old.expression.replace(was, zone))
+    return False
+
+
+def _in_new_zone(
+    old: ScheduleRow, new: ScheduleRow, carry: Carry, upcoming: datetime, now: datetime
+) -> Carry:
+    """Each slot keeps its wall time, and with it whether it has been dealt with."""
+
+    def moved(slot: datetime) -> datetime:
+        return _on_same_wall(slot, old, new)
+
+    last = carry.last_slot and moved(carry.last_slot)
+    upcoming = slot_near(rule_of(new), moved(upcoming), last or EPOCH) or moved(upcoming)
+    return carry._replace(
+        rule_from=max(last or EPOCH, min(now, upcoming - INSTANT)),
+        last_slot=last,
+        skipped=tuple(map(moved, carry.skipped)),
+        passed=tuple((moved(first), moved(end)) for first, end in carry.passed),
+    )
+
+
+def _on_new_rule(
+    old: ScheduleRow, new: ScheduleRow, standing: _Standing, now: datetime, is_declared: bool
+) -> tuple[ScheduleRow, Carry]:
+    """Sees to it that the period under way is neither dropped in silence nor run twice."""
+    carry = standing.carry
+    timing = rule_of(new)._replace(carry=Carry(skipped=carry.skipped, passed=carry.passed).text)
+    last, fired = carry.last_slot, old.last_fired_at or EPOCH
+    since = max(last or old.created_at, EPOCH if carry.owed else fired)
+    missed = last_slot(timing, now)
+    missed = missed if missed and missed > since else None
+    coming = next_slot(timing, carry.rule_from or now)
+    periods = _Periods(old, new, standing)
+    is_rewritten = (old.kind, old.expression) != (new.kind, new.expression)
+    if missed and is_declared and is_rewritten and not carry.owed:
+        return new, carry._replace(owed=(missed,))
+    if missed and periods.is_passed_over(missed, coming):
+        if is_declared:
+            return new, carry._replace(owed=(*carry.owed, missed)[-MOST_CARRIED:])
+        return with_record(new, "edited", missed), carry
+    if last and coming and periods.is_same_turn(last, coming):
+        # An owed slot, or one that only a zone or an `H` has moved, makes one fire for both rules.
+        is_later = _shown(coming, new).replace(tzinfo=None) > _shown(last, old).replace(tzinfo=None)
+        fires_owed = carry.owed and not new.disabled_by and new.catch_up != "none"
+        if fires_owed if carry.owed else not (is_rewritten and is_later):
+            return with_record(new, "edited", coming), carry._replace(rule_from=coming)
+    return new, carry
+
+
+class _Periods:
+    """Compares slots of two rules by the calendar periods of the old one, each in its own zone."""
+
+    def __init__(self, old: ScheduleRow, new: ScheduleRow, standing: _Standing) -> None:
+        self._old, self._new, self._upcoming = old, new, standing.upcoming
+        self._number = next(number for least, number in _PERIODS if standing.period >= least)
+
+    def is_passed_over(self, missed: datetime, coming: datetime | None) -> bool:
+        """Whether the new rule's slot that has just gone by stands for the old rule's next."""
+        upcoming = self._upcoming
+        if upcoming is None or coming is None:
+            return upcoming is not None
+        if self._old.kind in INTERVALS and self._new.kind in INTERVALS:
+            return coming > upcoming
+        period = self._of_old(upcoming)
+        is_nearer = upcoming - missed < coming - upcoming
+        return self._of_new(coming) > period and (self._of_new(missed) == period or is_nearer)
+
+    def is_same_turn(self, last: datetime, coming: datetime) -> bool:
+        """Whether `coming` is the new rule's only slot in the period of the old rule's last."""
+        if self._upcoming is None or self._new.kind in INTERVALS:
+            return False
+        timing, period = rule_of(self._new), self._of_old(last)
+        around = (last_slot(timing, coming - INSTANT), next_slot(timing, coming))
+        is_alone = all(slot is None or self._of_new(slot) != period for slot in around)
+        return is_alone and self._of_new(coming) == period < self._of_old(self._upcoming)
+
+    def _of_old(self, slot: datetime) -> int:
+        return self._number(_shown(slot, self._old))
+
+    def _of_new(self, slot: datetime) -> int:
+        return self._number(_shown(slot, self._new))
+
+
+def _rule(row: ScheduleRow) -> tuple[object, ...]:
+    """What places the slots, as against the bounds and exclusions that only leave some out."""
+    zone = None if row.kind == "interval" else row.timezone
+    return (row.kind, row.expression, zone, row.anchor, timing_of(row).seed)
+
+
+def _shown(slot: datetime, row: ScheduleRow) -> datetime:
+    return slot.astimezone(zone_named(zone_of(row.kind, row.expression, row.timezone)))
+
+
+def _on_same_wall(slot: datetime, old: ScheduleRow, new: ScheduleRow) -> datetime:
+    return at_wall_time(_shown(slot, old), zone_of(new.kind, new.expression, new.timezone))
