@@ -14,12 +14,15 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from itertools import islice
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from celery import current_app
+from celery import Celery, current_app
 
+from celery_taskq_beat import context
 from celery_taskq_beat.api import fires, maintenance, once, schedules
 from celery_taskq_beat.api.fields import ScheduleFields
 from celery_taskq_beat.api.handle import ScheduleHandle
+from celery_taskq_beat.calls import app_of
 from celery_taskq_beat.errors import InvalidInput
+from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store.borrowed import is_async
 
 __all__ = [
@@ -145,6 +148,28 @@ def _awaitable(
     return awaitable
 
 
+def _in_callers_context(
+    call: Callable[P, Coroutine[Any, Any, T]],
+) -> Callable[P, Coroutine[Any, Any, T]]:
+    """Reads the context before the first wait: Django keeps a tenant for each thread."""
+
+    @functools.wraps(call)
+    async def storing(*args: P.args, **kwargs: P.kwargs) -> T:
+        with context.handed_over(Runtime.of(_likely_app(*args[:1], **kwargs))):
+            return await call(*args, **kwargs)
+
+    return storing
+
+
+def _likely_app(first: Any = None, /, app: Any = None, **named: Any) -> Celery:
+    """The app that the plain call will find. An iterator is not read here: it may block."""
+    for name in ("actor", "one_offs", "specs"):
+        first = named.get(name) if first is None else first
+    if isinstance(first, list | tuple) and first:
+        first = getattr(first[0], "actor", None)
+    return app_of(first, app if isinstance(app, Celery) else None)
+
+
 class Listing(Coroutine[Any, Any, list[T]]):
     """`await` gives a list, and `async for` reads a page at a time.
 
@@ -239,12 +264,12 @@ def _handles(handles: list[ScheduleHandle]) -> list[AsyncScheduleHandle]:
     return [_handle(handle) for handle in handles]
 
 
-schedule_once = _awaitable(once.schedule_once, _same)
-schedule_many = _awaitable(once.schedule_many, _same)
+schedule_once = _in_callers_context(_awaitable(once.schedule_once, _same))
+schedule_many = _in_callers_context(_awaitable(once.schedule_many, _same))
 cancel_scheduled = _awaitable(once.cancel_scheduled, _same)
 list_scheduled = _streamed(once.list_scheduled, _same)
-create_schedule = _awaitable(schedules.create_schedule, _handle)
-create_schedules = _awaitable(schedules.create_schedules, _handles)
+create_schedule = _in_callers_context(_awaitable(schedules.create_schedule, _handle))
+create_schedules = _in_callers_context(_awaitable(schedules.create_schedules, _handles))
 get_schedule = _awaitable(schedules.get_schedule, _handle)
 list_schedules = _streamed(schedules.list_schedules, _handle)
 get_fire = _awaitable(fires.get_fire, _same)

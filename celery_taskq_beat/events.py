@@ -11,6 +11,7 @@ from celery_taskq_beat.rows import ScheduleRow
 EventName = Literal[
     "cron fired",
     "cron fire failed",
+    "cron fire suppressed",
     "cron schedule auto-disabled",
     "cron-schedule-auto-disable-reverted",
     "cron missed slots skipped",

@@ -14,6 +14,8 @@ NAME = "taskq_name"
 RUN_KEY = "taskq_run_key"
 SCHEDULE_ID = "cron_schedule_id"
 FROM_BEAT = "celery_beat_task"  # Celery's own
+PERIODIC_NAME = "periodic_task_name"  # django-celery-results reads it
+CONTEXT = "taskq_context"  # only in the store: names the headers of the caller's context
 
 _iso = lru_cache(maxsize=64)(datetime.isoformat)  # A burst shares few slots, all in UTC.
 
@@ -29,6 +31,7 @@ def headers_of(fire: NewFire, copy: int) -> dict[str, Any]:
         headers[SCHEDULE_ID] = fire.schedule_id
         headers[NAME] = fire.name
         headers[FROM_BEAT] = True
+        headers[PERIODIC_NAME] = fire.name or fire.actor
     elif fire.run_key is not None:
         headers[RUN_KEY] = fire.run_key
     return headers

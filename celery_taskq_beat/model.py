@@ -33,14 +33,16 @@ class FireState(StrEnum):
     REVOKED = "revoked"
     EXPIRED = "expired"
     LOST = "lost"
+    SUPPRESSED = "suppressed"
 
     def __repr__(self) -> str:
         return repr(self.value)
 
 
 UNFINISHED = (FireState.UNSENT, FireState.SENT, FireState.RUNNING, FireState.RETRYING)
-# A fire in one of these states gives up its idempotency and identity keys, and may be resent.
 UNSUCCESSFUL = (FireState.FAILED, FireState.LOST)
+# A fire in one of these states gives up its idempotency and identity keys, and may be resent.
+RESENDABLE = (*UNSUCCESSFUL, FireState.SUPPRESSED)
 
 # A sender starts no message after SEND_WINDOW and waits BROKER_TIMEOUT for an answer, so it has
 # stopped before its SEND_LEASE lets another beat send the next copy.

@@ -7,10 +7,12 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+from celery_taskq_beat import context
 from celery_taskq_beat.errors import InvalidInput, StoreUnavailable
 from celery_taskq_beat.events import Report, about_fire
 from celery_taskq_beat.model import SEND_WINDOW, Outgoing
 from celery_taskq_beat.publisher import Published, Publisher
+from celery_taskq_beat.publisher.first_sends import FirstSends
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import fires
 from celery_taskq_beat.store.database import Database
@@ -50,6 +52,10 @@ class Outbox:
             about_fire("cron fire failed", message.fire, error=reason)
             for message, reason in published.refused
         ]
+        report.events += [
+            about_fire("cron fire suppressed", message.fire, reason=reason)
+            for message, reason in published.suppressed
+        ]
         return published
 
     def settle(self, *more: Published) -> None:
@@ -61,6 +67,9 @@ class Outbox:
             with self._database.connect() as link:
                 fires.mark_sent(link, [each.fire.id for each in published.sent], published.delays)
                 fires.mark_refused(link, reasons)
+                fires.mark_suppressed(
+                    link, {each.fire.id: printable(why) for each, why in published.suppressed}
+                )
             self._unsettled.popleft()
 
 
@@ -70,7 +79,8 @@ def send_now(runtime: Runtime, message: Outgoing, leased_at: float) -> None:
     try:
         publisher = idle.pop()
     except IndexError:
-        publisher = Publisher(runtime.app)
+        publisher = Publisher(runtime.app, FirstSends(runtime, runtime.database))
+    message = message._replace(call=context.not_the_senders(runtime.app, message.call))
     outbox = Outbox(runtime.database, publisher, Reporter(runtime, process_name()))
     report = Report()
     try:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import pkgutil
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
@@ -45,6 +46,17 @@ def _keys(name: str, value: object) -> tuple[str, ...]:
     return tuple((key.decode() if isinstance(key, bytes) else str(key)).strip() for key in given)
 
 
+def _function(name: str, value: Any) -> Callable[[], Any]:
+    """A dotted path is imported at its first use, when a Django project's apps are ready."""
+    if isinstance(value, str):
+        path = value.strip()
+        return lambda: pkgutil.resolve_name(path)()
+    if not callable(value):
+        raise InvalidInput(f"{name} is a {type(value).__name__}. Give a function, or its path.")
+    function: Callable[[], Any] = value
+    return function
+
+
 def _setting(default: Any, read: Callable[[str, Any], Any]) -> Any:
     return field(default_factory=lambda: default, metadata={"read": read}, repr=False)
 
@@ -70,6 +82,7 @@ class Settings:
     history_retention: timedelta = _setting(timedelta(days=7), values.period)
     max_payload_size: int = _setting(1024 * 1024, _positive)
     encryption_keys: tuple[str, ...] = _setting((), _keys)
+    context: Callable[[], Any] | None = _setting(None, _function)
     metrics_port: int | None = _setting(None, partial(_positive, most=65535))
     metrics_host: str = _setting("127.0.0.1", values.key)
 

@@ -8,6 +8,7 @@ from celery.utils.dispatch import Signal
 
 cron_fired = Signal(name="cron_fired")
 cron_fire_failed = Signal(name="cron_fire_failed")
+cron_fire_suppressed = Signal(name="cron_fire_suppressed")
 cron_schedule_auto_disabled = Signal(name="cron_schedule_auto_disabled")
 cron_schedule_auto_disable_reverted = Signal(name="cron_schedule_auto_disable_reverted")
 cron_missed_slots_skipped = Signal(name="cron_missed_slots_skipped")

@@ -69,6 +69,7 @@ class Actor(Task, metaclass=_KeepsAppTaskClass):
         options: dict[str, Any],
     ) -> Any:
         # Declaring a task must not load the store's libraries.
+        from celery_taskq_beat import context
         from celery_taskq_beat.admission import policy_of
         from celery_taskq_beat.api.on_demand import fire_now
         from celery_taskq_beat.calls import check_arguments
@@ -83,6 +84,7 @@ class Actor(Task, metaclass=_KeepsAppTaskClass):
         kept = {name: value for name, value in options.items() if name not in _NOT_STORED}
         call = Call(self.name, args or (), kwargs or {}, {"reply_to": self.app.thread_oid, **kept})
         check_arguments(self.app, call)
+        call = context.added(call, context.current(runtime))
         values.optional(values.key, "task_id", task_id)
         payload = runtime.codec.encode(call)
 

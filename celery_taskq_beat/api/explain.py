@@ -147,6 +147,7 @@ def _bad_fate(link: Link, fire: Fire, now: datetime) -> str | None:
         "failed": f"failed{error}",
         "lost": "was lost: its worker stopped reporting in mid-run.",
         "revoked": f"was revoked{error}",
+        "suppressed": f"was suppressed{error}",
         "expired": "expired before a worker started it.",
         "retrying": f"is being retried by its task{error}",
     }.get(fire.state)

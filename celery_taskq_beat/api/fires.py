@@ -12,7 +12,7 @@ from celery_taskq_beat.api.on_demand import fire_now
 from celery_taskq_beat.calls import app_of, name_of
 from celery_taskq_beat.declarations.collect import Declarations
 from celery_taskq_beat.errors import InvalidInput, NotFound, quoted
-from celery_taskq_beat.model import UNSUCCESSFUL, Call, Fire, FireState, NewFire, Source
+from celery_taskq_beat.model import RESENDABLE, Call, Fire, FireState, NewFire, Source
 from celery_taskq_beat.payloads import FactoryCall
 from celery_taskq_beat.rows import LAZY_ARGUMENTS, ScheduleRow
 from celery_taskq_beat.runtime import Runtime
@@ -74,7 +74,7 @@ def get_fire(fire_id: str, *, app: Celery | None = None, connection: Any = None)
 def resend(
     fire_id: str, *, force: bool = False, app: Celery | None = None, connection: Any = None
 ) -> Fire:
-    """Sends a failed or lost fire anew, as a new fire with the same slot and arguments."""
+    """Sends a failed, lost or suppressed fire anew, with the same slot and arguments."""
     runtime = Runtime.of(app)
     fire_id = get_fire(fire_id, app=app, connection=connection).id
     with runtime.reading(connection) as link:
@@ -109,8 +109,10 @@ def _resendable(link: Link, fire_id: str, *, lock: bool) -> NewFire:
     if found is None:
         raise NotFound(f"Fire {fire_id} has been pruned from history.")
     fire, state, resent_as = found
-    if state not in UNSUCCESSFUL:
-        raise InvalidInput(f"Fire {fire_id} is {state}. Only a failed or lost fire can be resent.")
+    if state not in RESENDABLE:
+        raise InvalidInput(
+            f"Fire {fire_id} is {state}. Only a failed, lost or suppressed fire can be resent."
+        )
     if resent_as:
         raise InvalidInput(f"Fire {fire_id} was resent as {resent_as}. If that failed, resend it.")
     return fire

@@ -9,7 +9,7 @@ from typing import Any
 
 from celery import Celery
 
-from celery_taskq_beat import values
+from celery_taskq_beat import context, values
 from celery_taskq_beat.admission import policy_of
 from celery_taskq_beat.calls import app_of, call_of, check_arguments, name_of, task_named
 from celery_taskq_beat.errors import InvalidInput, quoted
@@ -127,12 +127,12 @@ def list_scheduled(
 
 
 def _store(runtime: Runtime, one_offs: Sequence[OneOff], connection: Any) -> list[ScheduledEntry]:
-    now = None
+    headers, now = context.current(runtime), None
     if any(one_off.run_in is not None for one_off in one_offs):
         with runtime.reading(connection) as link:
             now = link.now()
     ids = fire_ids(datetime.now(UTC))
-    rows = [row_of(runtime, one_off, next(ids), now) for one_off in one_offs]
+    rows = [row_of(runtime, one_off, next(ids), now, headers) for one_off in one_offs]
     for actor in {row.actor for row in rows}:
         policy_of(runtime.app, actor)
     with runtime.writing(connection, one_statement=len(rows) == 1) as link:
@@ -147,8 +147,10 @@ def _store(runtime: Runtime, one_offs: Sequence[OneOff], connection: Any) -> lis
     ]
 
 
-def row_of(runtime: Runtime, one_off: OneOff, new_id: str, now: datetime | None) -> OnceRow:
-    """`now` is needed only for `run_in`."""
+def row_of(
+    runtime: Runtime, one_off: OneOff, new_id: str, now: datetime | None, headers: Mapping[str, Any]
+) -> OnceRow:
+    """`now` is needed only for `run_in`. `headers` are those of the caller's context."""
     if (one_off.run_at is None) == (one_off.run_in is None):
         raise InvalidInput("Give either run_at, an instant, or run_in, a duration.")
     if one_off.run_at is None:
@@ -156,7 +158,7 @@ def row_of(runtime: Runtime, one_off: OneOff, new_id: str, now: datetime | None)
         run_at = now + values.duration("run_in", one_off.run_in)
     else:
         run_at = values.instant("run_at", one_off.run_at)
-    call = _call(runtime.app, one_off)
+    call = context.added(_call(runtime.app, one_off), headers)
     return OnceRow(
         new_id if one_off.run_key is None else values.key("run_key", one_off.run_key),
         call.actor,

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from celery_taskq_beat import context
 from celery_taskq_beat.calls import call_of, check_arguments
 from celery_taskq_beat.definitions import Definer
 from celery_taskq_beat.errors import InvalidInput
@@ -48,7 +49,8 @@ def _revised_call(
     replaced = {
         field: getattr(given, field) for name, field in _CALL_FIELDS.items() if name in changes
     }
-    call = runtime.codec.decode(row.actor, row.payload)._replace(**replaced)
+    stored = runtime.codec.decode(row.actor, row.payload)
+    call = context.kept(stored._replace(**replaced), stored)
     if spec.payload_factory and not row.payload_factory and call.kwargs:
         raise InvalidInput(
             "The schedule has a static_payload. Give static_payload=None with the payload_factory."

@@ -1,12 +1,12 @@
 """Schedules made at run time, and finding stored ones."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, get_args
 
 from celery import Celery
 
-from celery_taskq_beat import values
+from celery_taskq_beat import context, values
 from celery_taskq_beat.api.handle import ScheduleHandle, label_of, require_not_code_owned
 from celery_taskq_beat.api.revision import require_storable
 from celery_taskq_beat.calls import app_of, call_of, check_arguments, name_of
@@ -53,8 +53,8 @@ def create_schedules(
     if not specs:
         return []
     runtime = Runtime.of(app_of(specs[0].actor, app))
-    definer = Definer(runtime)
-    definitions = [definition_of(runtime, definer, spec) for spec in specs]
+    definer, headers = Definer(runtime), context.current(runtime)
+    definitions = [definition_of(runtime, definer, spec, headers) for spec in specs]
     with runtime.reading(connection) as link:
         now = link.now()
     rows = {}
@@ -75,7 +75,10 @@ def create_schedules(
     return [ScheduleHandle(runtime, row) for row in stored]
 
 
-def definition_of(runtime: Runtime, definer: Definer, spec: CronScheduleSpec) -> Definition:
+def definition_of(
+    runtime: Runtime, definer: Definer, spec: CronScheduleSpec, headers: Mapping[str, Any]
+) -> Definition:
+    """`headers` are those of the caller's context."""
     if spec.owner == "code":
         raise InvalidInput(
             "owner='code' is for declarations. Remove it, or declare it with cron()."
@@ -83,7 +86,7 @@ def definition_of(runtime: Runtime, definer: Definer, spec: CronScheduleSpec) ->
     call = call_of(runtime.app, spec.actor, spec.args, spec.static_payload, spec.options)
     if not spec.payload_factory:
         check_arguments(runtime.app, call)
-    definition = definer.define(spec, call, runtime.codec.encode(call))
+    definition = definer.define(spec, call, runtime.codec.encode(context.added(call, headers)))
     require_storable(definition)
     return definition
 

@@ -90,7 +90,7 @@ class Dispatcher:
 
     def _conclude(self, delivered: _Delivered) -> None:
         claim, published, seconds = delivered
-        done = len(published.sent) + len(published.refused)
+        done = len(published.sent) + len(published.refused) + len(published.suppressed)
         self.done += done
         if done:
             # A slow transport gets batches that take about a second, well inside their lease.

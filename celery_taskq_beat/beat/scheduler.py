@@ -1,6 +1,7 @@
 """The scheduler that Celery runs."""
 
 import gc
+import logging
 import signal
 import threading
 from contextlib import suppress
@@ -9,12 +10,16 @@ from typing import Any
 
 from celery import Celery, beat
 
+from celery_taskq_beat.beat.hooks import EntryHooks, idle_overrides
 from celery_taskq_beat.beat.presence import open_store
 from celery_taskq_beat.beat.tick import Beat
 from celery_taskq_beat.errors import StoreUnavailable
 from celery_taskq_beat.liveness import Pulse
 from celery_taskq_beat.publisher import Publisher
+from celery_taskq_beat.publisher.first_sends import FirstSends
 from celery_taskq_beat.runtime import Runtime
+
+logger = logging.getLogger(__name__)
 
 _STORE_TIMEOUT = 10
 
@@ -28,6 +33,7 @@ class Scheduler(beat.Scheduler):
         self._runtime = Runtime(app, schedule_filename=schedule_filename)
         self._database = self._runtime.database.with_timeout(_STORE_TIMEOUT)
         self._pulse = Pulse(app)
+        self._hooks = EntryHooks(self, Scheduler.apply_async)
         self._beat: Beat | None = None
         self._is_ticking = False
         self._postponed_signal: int | None = None
@@ -60,6 +66,12 @@ class Scheduler(beat.Scheduler):
             return 0
         return float(pause)
 
+    def apply_async(self, entry: beat.ScheduleEntry, *args: Any, **kwargs: Any) -> Any:
+        """Celery's `apply_entry` ends here. Any other caller sends a plain task, as it would."""
+        if self._hooks.is_running:
+            return self._hooks.take(entry)
+        return super().apply_async(entry, *args, **kwargs)
+
     def close(self) -> None:
         running, self._beat = self._beat, None
         if running:
@@ -68,7 +80,14 @@ class Scheduler(beat.Scheduler):
         super().close()
 
     def _start(self) -> Beat:
-        self._beat = Beat(self._runtime, self._database, Publisher(self.app), self.data)
+        for name in idle_overrides(type(self), Scheduler):
+            logger.warning(
+                "%s is never called by this scheduler, so it has no effect. Override apply_entry "
+                "to see or change each fire, and setup_schedule to add entries.",
+                name,
+            )
+        publisher = Publisher(self.app, FirstSends(self._runtime, self._database), self._hooks)
+        self._beat = Beat(self._runtime, self._database, publisher, self.data)
         gc.freeze()  # Collections during a burst then pass over the app and its declarations.
         if threading.current_thread() is threading.main_thread() and not self._celery_handlers:
             for number in (signal.SIGTERM, signal.SIGINT):

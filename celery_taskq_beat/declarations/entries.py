@@ -25,6 +25,7 @@ _CANVAS_TASKS = ("celery.chain", "celery.group", "celery.chord")
 class Entry(NamedTuple):
     name: str
     given: Any
+    key: str = ""  # in `beat_schedule`
     is_beats_own: bool = False  # added in a running beat, so other processes cannot see it
 
 
@@ -45,7 +46,7 @@ def entries_of(app: Celery, added: Mapping[str, Any]) -> Iterator[Entry]:
         while name in taken:  # Two keys that differed only in a memory address.
             name += "+"
         taken.add(name)
-        yield Entry(name, entry, is_beats_own)
+        yield Entry(name, entry, str(key), is_beats_own)
 
 
 def declared_name(key: str, entry: Any) -> str:

@@ -1,5 +1,6 @@
 """Publishes a batch of fires, and tells what became of each."""
 
+import logging
 import os
 import time
 from collections import deque
@@ -7,13 +8,14 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
+from itertools import takewhile
 from typing import NamedTuple
 
 from celery import Celery
 from kombu.exceptions import OperationalError
 
 from celery_taskq_beat import values
-from celery_taskq_beat.errors import InvalidInput
+from celery_taskq_beat.errors import InvalidInput, StoreError
 from celery_taskq_beat.model import Outgoing
 from celery_taskq_beat.publisher.composer import Around, Composer, run_eagerly, runs_eagerly
 from celery_taskq_beat.publisher.diversion import Diversion
@@ -24,25 +26,34 @@ from celery_taskq_beat.publisher.failures import (
     outage_of,
     reason_of,
 )
+from celery_taskq_beat.publisher.first_sends import FirstSends
 from celery_taskq_beat.publisher.line import Line
+from celery_taskq_beat.publisher.overrides import Hooks, Overrides, Suppressed
 from celery_taskq_beat.publisher.recorder import Parcel, recorder_for
 
+logger = logging.getLogger(__name__)
+
+_OVERRIDES_AT_ONCE = 100  # fires whose first sends share a write to the store
 _LINGER = 0.05  # seconds that a message may wait in a buffer, so that a slow batch makes progress
 
 
 class Published(NamedTuple):
-    """A message in neither list may or may not have arrived: send its next copy later."""
+    """A message in no list may or may not have arrived: send its next copy later."""
 
     sent: list[Outgoing]  # confirmed by the broker
     refused: list[tuple[Outgoing, str]]  # will never be taken, and why
     outage: BrokerUnavailable | None
     delays: dict[str, datetime]  # by fire id, the eta of each sent message that has one
+    suppressed: Sequence[tuple[Outgoing, str]] = ()  # an override or a hook sent nothing
 
 
 class _Tally:
-    def __init__(self) -> None:
+    def __init__(self, overrides: Overrides) -> None:
+        self.overrides = overrides
+        self.ready: dict[str, list[Parcel]] = {}  # by fire id, what was composed ahead of its turn
         self.composed: list[tuple[Outgoing, list[Parcel]]] = []
         self.refused: list[tuple[Outgoing, str]] = []
+        self.suppressed: list[tuple[Outgoing, str]] = []
         self.outage: BrokerUnavailable | None = None
 
     def compose(
@@ -50,6 +61,8 @@ class _Tally:
     ) -> list[Parcel]:
         try:
             parcels = parcels_of(message)
+        except Suppressed as choice:
+            self.suppressed.append((message, str(choice)))
         except BrokerUnavailable as outage:
             self.outage = HeldUp(*outage.args)
         except OperationalError as error:  # an override has used a connection of its own
@@ -62,7 +75,7 @@ class _Tally:
         return []
 
     def published(self) -> Published:
-        result = Published([], self.refused, self.outage, {})
+        result = Published([], self.refused, self.outage, {}, self.suppressed)
         for message, parcels in self.composed:
             is_sent = is_delayed = True
             for parcel in parcels:
@@ -86,8 +99,12 @@ class _Tally:
 class Publisher:
     """For one thread at a time. Building one does no I/O, and a forked child connects anew."""
 
-    def __init__(self, app: Celery) -> None:
+    def __init__(
+        self, app: Celery, first_sends: FirstSends | None = None, hooks: Hooks | None = None
+    ) -> None:
         self._app = app
+        self._first_sends = first_sends
+        self._hooks = hooks
         self._pid = os.getpid()
         self._line = Line(app)
         self._diversion: Diversion | None = None
@@ -111,7 +128,7 @@ class Publisher:
         `around(message, headers)` wraps the making of each message, and may add headers.
         """
         self._leave_parent()
-        tally = _Tally()
+        tally = _Tally(Overrides(self._app, self._hooks))
         try:
             if self._app.conf.task_always_eager:
                 messages = self._run_eagerly(messages, deadline, around, tally)
@@ -127,7 +144,10 @@ class Publisher:
         except BaseException:
             self._line.close()  # it may hold half a batch
             raise
-        return tally.published()
+        published = tally.published()
+        for message, _ in published.refused:
+            tally.overrides.release_locks(message)
+        return published
 
     def _send(
         self, messages: Sequence[Outgoing], deadline: float, around: Around | None, tally: _Tally
@@ -139,7 +159,8 @@ class Publisher:
         composer = Composer(self._app, recorder, self._diversion, around)
         broker.begin(deadline)
         buffered, flush_at, now = 0, 0.0, time.monotonic()
-        messages = sorted(messages, key=self._slowness)
+        overridden = {each.fire.id for each in messages if tally.overrides.concern(each)}
+        messages = sorted(messages, key=lambda m: (self._slowness(m), m.fire.id in overridden))
         for done, message in enumerate(messages, 1):
             if now > deadline:
                 break
@@ -149,8 +170,17 @@ class Publisher:
                 buffered, flush_at = 0, now + min(_LINGER, (deadline - now) / 2)
                 if now > deadline:
                     break
+            if message.fire.id not in overridden:
+                parcels = tally.compose(composer.parcels_of, message)
+            else:
+                if message.fire.id not in tally.ready:
+                    broker.flush()
+                    following = messages[done - 1 : done - 1 + _OVERRIDES_AT_ONCE]
+                    alike = list(takewhile(lambda each: each.fire.id in overridden, following))
+                    self._compose_ahead(alike, composer, tally, (now + deadline) / 2)
+                parcels = tally.ready[message.fire.id]
             try:
-                if parcels := tally.compose(composer.parcels_of, message):
+                if parcels:
                     broker.add(parcels, message.copy)
             except HungUp:
                 self._line.close()
@@ -162,6 +192,36 @@ class Publisher:
         broker.finish()
         self._line.answered()
         return ()
+
+    def _compose_ahead(
+        self, messages: Sequence[Outgoing], composer: Composer, tally: _Tally, until: float
+    ) -> None:
+        """Runs overrides and hooks, for one message at least, and stores what they make."""
+        overrides, store = tally.overrides, self._first_sends
+        try:
+            earlier = store.begin(messages) if store else {}
+        except StoreError as error:
+            tally.outage = HeldUp(*error.args)
+            tally.ready.update({message.fire.id: [] for message in messages})
+            return
+        overrides.progress.update(earlier)
+        until = min(until, time.monotonic() + 2 * _LINGER)
+        for message in messages:
+            parcels = tally.compose(partial(overrides.parcels_of, composer), message)
+            tally.ready[message.fire.id] = parcels
+            if time.monotonic() > until:
+                break
+        # `begin` has marked the untouched ones, also those that there was no time for.
+        changes = {
+            fire_id: overrides.progress[fire_id]
+            for fire_id, before in earlier.items()
+            if before == "untouched" or overrides.progress[fire_id] is not before
+        }
+        try:
+            if store:
+                store.end(messages, changes)
+        except StoreError as error:  # They are sent all the same: their locks are taken.
+            logger.warning("What overrides and hooks made of some fires is not stored: %s", error)
 
     def _slowness(self, message: Outgoing) -> int:
         """What may use up the time goes last. A canvas may wait for the result backend."""

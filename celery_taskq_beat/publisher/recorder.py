@@ -29,10 +29,13 @@ class Parcel:
 
 class Recorder(Producer):
     parcels: list[Parcel]
+    publishes: list[tuple[Any, dict[str, Any]]] | None = None  # if set, each call of `publish`
 
     def publish(self, body: Any, *args: Any, **options: Any) -> None:
         options["retry"] = False
         super().publish(body, *args, **options)
+        if self.publishes is not None:
+            self.publishes.append((body, options))
         if isinstance(body, dict):  # task protocol 1
             self.parcels[-1].eta = body.get("eta")
 

@@ -25,6 +25,7 @@ class Transition(Enum):
     # By beat.
     SEND = (UNSENT,), SENT
     REFUSE = (UNSENT,), FAILED  # the broker will never take it
+    SUPPRESS = (UNSENT,), FireState.SUPPRESSED  # an override or a hook sent nothing
     CANCEL = (UNSENT, SENT), REVOKED  # a later slot took its place
     LOSE = (RUNNING,), LOST  # its lease has lapsed
     STALL = (RUNNING,), RETRYING  # a canvas's next task is overdue

@@ -90,6 +90,12 @@ def mark_refused(link: Link, reasons: Mapping[str, str]) -> None:
     _note(link, reasons, move(fires, Transition.REFUSE, seen_at=now, finished_at=now))
 
 
+def mark_suppressed(link: Link, reasons: Mapping[str, str]) -> None:
+    if reasons:
+        now = link.clock()
+        _note(link, reasons, move(fires, Transition.SUPPRESS, seen_at=now, finished_at=now))
+
+
 def postpone(link: Link, reasons: Mapping[str, str], delay: timedelta) -> None:
     """Keeps fires unsent, with the reason, for any beat to try again later."""
     unsent = fires.update().where(_still_unsent)

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from sqlalchemy import Executable, Insert, exists, select
 
-from celery_taskq_beat.model import UNSUCCESSFUL, Holder, NewFire
+from celery_taskq_beat.model import RESENDABLE, Holder, NewFire
 from celery_taskq_beat.store.bulk import chunks, insert_rows
 from celery_taskq_beat.store.link import Link
 from celery_taskq_beat.store.queries import rows_among
 from celery_taskq_beat.store.tables import fires, keys
 
-given_up = exists().where(fires.c.id == keys.c.fire_id, fires.c.state.in_(UNSUCCESSFUL))
+given_up = exists().where(fires.c.id == keys.c.fire_id, fires.c.state.in_(RESENDABLE))
 
 
 def holders(link: Link, wanted: Sequence[str]) -> dict[str, Holder]:

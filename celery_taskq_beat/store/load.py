@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from sqlalchemy import ColumnElement, Executable, and_, func, or_, select
 
-from celery_taskq_beat.model import UNFINISHED, UNSUCCESSFUL, Holder, Source
+from celery_taskq_beat.model import RESENDABLE, UNFINISHED, Holder, Source
 from celery_taskq_beat.rules.life_cycle import Transition
 from celery_taskq_beat.store.dialects import Statement, by_index
 from celery_taskq_beat.store.link import Link
@@ -101,6 +101,6 @@ def _identity_holders(link: Link) -> Executable:
     return (
         select(fires.c.actor, fires.c.identity_key, fires.c.id, fires.c.task_id)
         .where(link.dialect.among(fires.c.identity_key, "keys"))
-        .where(fires.c.unique_until > link.clock(), fires.c.state.not_in(UNSUCCESSFUL))
+        .where(fires.c.unique_until > link.clock(), fires.c.state.not_in(RESENDABLE))
         .order_by(fires.c.unique_until)
     )

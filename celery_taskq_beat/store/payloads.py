@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Table, select
 
+from celery_taskq_beat.store import first_sends
 from celery_taskq_beat.store.bulk import update_rows
 from celery_taskq_beat.store.link import Link
 from celery_taskq_beat.store.queries import light_payload, with_heavy_payloads
@@ -32,4 +33,14 @@ def rewrite_page(
         update_rows(link, table, ("id", "payload", "version"), [(*row, 1) for row in changed])
     else:
         update_rows(link, table, ("id", "payload"), changed)
+    if table is fires:
+        _rewrite_first_sends(link, [row.id for row in rows], rewrite)
     return rows[-1].id if rows else None
+
+
+def _rewrite_first_sends(
+    link: Link, fire_ids: list[str], rewrite: Callable[[bytes], bytes | None]
+) -> None:
+    stored = first_sends.read(link, fire_ids)
+    changed = [(key, new) for key, old in stored.items() if old and (new := rewrite(old))]
+    update_rows(link, fires, ("id", "first_send"), changed)

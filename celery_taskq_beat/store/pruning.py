@@ -5,7 +5,7 @@ from datetime import datetime
 from sqlalchemy import Executable, and_, bindparam, exists, or_, select
 
 from celery_taskq_beat.ids import id_floor
-from celery_taskq_beat.model import UNSUCCESSFUL
+from celery_taskq_beat.model import RESENDABLE
 from celery_taskq_beat.store import keys, runs
 from celery_taskq_beat.store.link import Link
 from celery_taskq_beat.store.queries import delete_among
@@ -20,7 +20,7 @@ def prune_fires(link: Link, cutoff: datetime, after_id: str) -> tuple[str, bool]
     rows = link.execute(link.prepared(_old_fires), bound).all()
     gone = [row for row in rows if row.is_prunable]
     # Without its fire, a key would count as kept for good.
-    given_up = [row for row in gone if row.idempotency_key and row.state in UNSUCCESSFUL]
+    given_up = [row for row in gone if row.idempotency_key and row.state in RESENDABLE]
     keys.release(link, [(row.idempotency_key, row.id) for row in given_up])
     if ids := [row.id for row in gone]:
         runs.delete_members(link, ids)

@@ -166,6 +166,7 @@ fires = Table(
     Column("sent_at", Instant),
     Column("resent_as", FireId),
     *run_columns(),
+    Column("first_send", Payload),  # see `publisher.first_sends`
     Index("taskq_fires_state", "state", "seen_at"),
     Index("taskq_fires_actor", "actor", "state", "seen_at"),
     _sparse_index("taskq_fires_schedule", "schedule_id", "id"),

@@ -15,6 +15,7 @@ logger = logging.getLogger("celery_taskq_beat")
 _CHANNELS: dict[EventName, tuple[int, Any]] = {
     "cron fired": (logging.INFO, signals.cron_fired),
     "cron fire failed": (logging.ERROR, signals.cron_fire_failed),
+    "cron fire suppressed": (logging.WARNING, signals.cron_fire_suppressed),
     "cron schedule auto-disabled": (logging.ERROR, signals.cron_schedule_auto_disabled),
     "cron-schedule-auto-disable-reverted": (
         logging.WARNING,

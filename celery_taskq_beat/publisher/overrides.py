@@ -1,0 +1,249 @@
+"""Composes the fires that pass through an `apply_async` override or a scheduler hook.
+
+That code runs for a fire's first copy. Later copies repeat what it published.
+"""
+
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, Protocol
+
+from celery import Celery, Task
+from celery.app import task as celery_task
+
+from celery_taskq_beat.codec.marks import members
+from celery_taskq_beat.headers import COPY, FIRE
+from celery_taskq_beat.model import Call, Outgoing
+from celery_taskq_beat.publisher import task_locks
+from celery_taskq_beat.publisher.composer import Composer, apply, options_of
+from celery_taskq_beat.publisher.failures import BrokerUnavailable, HeldUp, reason_of
+from celery_taskq_beat.publisher.first_sends import FirstSend
+from celery_taskq_beat.publisher.recorder import Parcel, Recorder
+
+# Classes of error, in any library, which say that a server is in trouble and not the call.
+_OUTAGES = {"ConnectionError", "TimeoutError", "OperationalError", "InterfaceError", "RedisError"}
+# After these, the server has surely not granted a lock.
+_DENIALS = {"ConnectionRefusedError", "ResponseError", "BusyLoadingError", "AuthenticationError"}
+
+
+class Suppressed(Exception):
+    """An override or a hook chose to send nothing. The text says which, for history."""
+
+
+class Hooks(Protocol):
+    @property
+    def are_present(self) -> bool: ...
+
+    def see(self, message: Outgoing) -> bool:
+        """Whether any hook wants this fire."""
+
+    def run(self, message: Outgoing, producer: Any, send: Callable[[Call], Any]) -> None:
+        """The hooks call `send`, with the call as they leave it, unless they suppress the fire."""
+
+
+class Overrides:
+    """For one batch. Overrides may come and go between batches."""
+
+    def __init__(self, app: Celery, hooks: Hooks | None) -> None:
+        self.progress: dict[str, FirstSend] = {}  # by fire id
+        self._app = app
+        self._hooks = hooks if hooks and hooks.are_present else None
+        self._is_overridden: dict[tuple[str, bool], bool] = {}
+        self._published: dict[str, list[Any]] = {}
+
+    def concern(self, message: Outgoing) -> bool:
+        fire, _, call = message
+        if self._hooks and self._hooks.see(message):
+            return True
+        if call.canvas:
+            return any(_is_overridden(task, False) for task in self._tasks_of(call))
+        key = (call.actor, fire.source == "call")
+        if key not in self._is_overridden:
+            self._is_overridden[key] = _is_overridden(self._app.tasks.get(call.actor), key[1])
+        return self._is_overridden[key]
+
+    def parcels_of(self, composer: Composer, message: Outgoing) -> list[Parcel]:
+        """Also brings the fire's `progress` up to date, even if it raises."""
+        fire, recorder = message.fire, composer.recorder
+        earlier = self.progress.get(fire.id, "untouched")
+        recorder.publishes = publishes = self._published[fire.id] = []
+        try:
+            with composer.recording(message) as headers:
+                if isinstance(earlier, Call):
+                    self._repeat(message, earlier, headers, recorder)
+                else:
+                    self.progress[fire.id] = "interrupted"
+                    self.progress[fire.id] = self._first(message, earlier, headers, recorder)
+        except Suppressed:
+            self.progress[fire.id] = "untouched"
+            raise
+        except BrokerUnavailable:
+            raise
+        except Exception as error:
+            if _arose_in_celery(error):
+                self._release_after(message)
+            elif _is_among(error, _OUTAGES):
+                if _is_among(error, _DENIALS) and not publishes:
+                    self.progress[fire.id] = earlier
+                raise HeldUp(
+                    f"The apply_async of {fire.actor!r} cannot reach a server: {reason_of(error)}"
+                ) from None
+            raise
+        finally:
+            recorder.publishes = None
+        return recorder.parcels
+
+    def release_locks(self, message: Outgoing) -> None:
+        """For a fire that was refused: no worker will free its locks."""
+        for name, args, kwargs in _calls_in(self._published.pop(message.fire.id, ())):
+            task_locks.release(self._app.tasks.get(name), args, kwargs)
+
+    def _release_after(self, message: Outgoing) -> None:
+        """Unlike celery-singleton, celery-once keeps its lock when Celery raises."""
+        call = message.call
+        if not call.canvas and task_locks.is_queue_once(task := self._app.tasks.get(call.actor)):
+            task_locks.release(task, call.args, call.kwargs)
+
+    def _first(
+        self, message: Outgoing, earlier: FirstSend, headers: dict[str, Any], recorder: Recorder
+    ) -> Call:
+        sent: list[Call] = []
+        answers: list[Any] = []
+
+        def send(call: Call) -> Any:
+            sent.append(call)
+            if len(sent) > 1:  # A fire is one task, so any more are plain tasks.
+                return _send_plain(self._app, call, headers, recorder)
+            answers.append(self._through_override(message._replace(call=call), earlier, recorder))
+            return answers[0]
+
+        call = message.call._replace(options={**message.call.options, "headers": headers})
+        if self._hooks and self._hooks.see(message):
+            self._hooks.run(message._replace(call=call), recorder, send)
+        else:
+            send(call)
+        if not _has_task(recorder):
+            culprit = "The task's apply_async" if sent else "A hook on the scheduler"
+            holder = task_locks.holder_in(self._app.tasks.get(call.actor), next(iter(answers), 0))
+            why = f": task {holder} has its lock" if holder else ""
+            raise Suppressed(f"{culprit} sent nothing{why}.")
+        if call.canvas:
+            return Call(call.actor, [], {}, {"headers": (sent or [call])[0].options["headers"]})
+        assert recorder.publishes is not None
+        return _as_call(call.actor, recorder.publishes)
+
+    def _through_override(self, message: Outgoing, earlier: FirstSend, recorder: Recorder) -> Any:
+        app, (fire, copy, call) = self._app, message
+        headers = {**call.options["headers"]}
+        was_interrupted = earlier == "interrupted"
+        if call.canvas and was_interrupted:
+            return self._with_locks_held(message, headers, recorder)
+        try:
+            answer = apply(app, message, headers, recorder)
+        except Exception as error:
+            if not task_locks.means_lock_is_taken(error):
+                raise
+            answer = error
+        task = app.tasks.get(call.actor)
+        if not _has_task(recorder) and task and not call.canvas:
+            # Few locks name their holder. Of any other, an interrupted send is the likely one.
+            holder = task_locks.holder_in(task, answer)
+            if (holder == fire.task_id and copy > 1) if holder else was_interrupted:
+                if task_locks.takes_known_lock(task):
+                    return self._with_locks_held(message, headers, recorder)
+                options = {**options_of(call), "task_id": fire.task_id, "headers": headers}
+                return Task.apply_async(task, call.args, call.kwargs, producer=recorder, **options)
+        return answer
+
+    def _with_locks_held(
+        self, message: Outgoing, headers: dict[str, Any], recorder: Recorder
+    ) -> Any:
+        with task_locks.already_held(self._tasks_of(message.call)):
+            return apply(self._app, message, headers, recorder)
+
+    def _repeat(
+        self, message: Outgoing, first: Call, headers: dict[str, Any], recorder: Recorder
+    ) -> None:
+        call = message.call
+        if call.canvas:  # It is composed anew, since a chord also writes to the result backend.
+            self._with_locks_held(message, {**first.options["headers"], **headers}, recorder)
+            return
+        task = self._app.tasks.get(call.actor)
+        expires = options_of(call).get("expires", getattr(task, "expires", None))
+        for body, pairs in zip(first.args, first.options["publishes"], strict=True):
+            options = dict(pairs)
+            own = options.get("headers") or {}
+            if own.get(FIRE) == message.fire.id:
+                own[COPY] = message.copy
+                if COPY in (nested := own.get("headers") or {}):  # as Sentry leaves them
+                    nested[COPY] = message.copy
+                if own.get("expires") and isinstance(expires, int | float):
+                    own["expires"] = (self._app.now() + timedelta(seconds=expires)).isoformat()
+            Recorder.publish(recorder, body, **options)
+
+    def _tasks_of(self, call: Call) -> list[Task]:
+        names = {each["task"] for each in members(call.canvas)} if call.canvas else {call.actor}
+        return [task for name in names if (task := self._app.tasks.get(name))]
+
+
+def _is_overridden(task: Task | None, is_admitted: bool) -> bool:
+    """A patch on Celery's own class, as tracers make, is no override."""
+    if task is None:
+        return False
+    methods = [vars(holder).get("apply_async") for holder in (task, *task.__class__.__mro__)]
+    overrides = [method for method in methods if method and method is not Task.apply_async]
+    is_actors = [hasattr(method, "passes_fires") for method in overrides]
+    if is_admitted and True in is_actors:  # Those ahead of `Actor` have had the call already.
+        is_actors = is_actors[is_actors.index(True) :]
+    return not all(is_actors)
+
+
+def _has_task(recorder: Recorder) -> bool:
+    return any(parcel.is_task for parcel in recorder.parcels)
+
+
+def _send_plain(app: Celery, call: Call, of_fire: Mapping[str, Any], producer: Recorder) -> Any:
+    headers = {
+        name: value
+        for name, value in call.options["headers"].items()
+        if not (name in of_fire and name.startswith("taskq_"))
+    }
+    options = {**options_of(call), "headers": headers}
+    signature = app.signature(call.canvas or call.actor)
+    return signature.apply_async(call.args, call.kwargs, producer=producer, **options)
+
+
+def _as_call(actor: str, publishes: Sequence[tuple[Any, dict[str, Any]]]) -> Call:
+    """Shapes them for the codec, which keeps queues and exchanges in an option's lists."""
+    tasks = [(body, options) for body, options in publishes if "correlation_id" in options]
+    pairs = [[[name, value] for name, value in options.items()] for _, options in tasks]
+    options = {"publishes": pairs, "serializer": tasks[0][1].get("serializer")}
+    return Call(actor, [body for body, _ in tasks], {}, options)
+
+
+def _calls_in(publishes: Any) -> Iterator[tuple[str, Sequence[Any], Mapping[str, Any]]]:
+    for body, options in publishes:
+        if "correlation_id" not in options:  # an event
+            continue
+        if isinstance(body, dict):  # task protocol 1
+            yield body["task"], body["args"], body["kwargs"]
+        else:
+            yield options["headers"]["task"], body[0], body[1]
+
+
+def _arose_in_celery(error: Exception) -> bool:
+    """Whether the override had passed the call on, and so had done its own part."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(
+        frame.f_globals is vars(celery_task) and frame.f_code.co_name == "apply_async"
+        for frame in frames
+    )
+
+
+def _is_among(error: BaseException | None, names: set[str]) -> bool:
+    """Looks at its causes too, since drivers wrap the socket's error."""
+    while error:
+        if any(kind.__name__ in names for kind in type(error).__mro__):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
