@@ -13,7 +13,7 @@ from sqlalchemy import (
     ColumnElement,
     DateTime,
     Dialect,
-    LargeBinary,
+    String,
     Text,
     TypeDecorator,
     bindparam,
@@ -22,7 +22,7 @@ from sqlalchemy import (
     select,
 )
 
-from celery_taskq_beat.store.columns import Exact, FireId, Instant, Lines, Payload
+from celery_taskq_beat.store.columns import Instant, Lines
 
 
 def _as_text(value: datetime | bytes) -> str:
@@ -56,6 +56,6 @@ def plain_type(column: ColumnElement[Any]) -> Any:
     kind = column.type
     if isinstance(kind, Instant):
         return DateTime(timezone=True)
-    if isinstance(kind, Payload):
-        return LargeBinary()
-    return Text() if isinstance(kind, Exact | FireId | Lines) or kind.python_type is str else kind
+    while isinstance(kind, TypeDecorator):
+        kind = kind.impl_instance
+    return Text() if isinstance(kind, String) else kind
