@@ -16,7 +16,7 @@ _COMMENT = re.compile(r"(?:^|\s)#.*")
 
 def read(app: Celery, location: str | None) -> Found:
     # Cron reads bytes, so comments and variables may be in any encoding.
-    text = read_file(location, _MAX_SIZE).decode("utf-8-sig", "replace")
+    text = read_file(location, _MAX_SIZE).decode(errors="replace").replace("\ufeff", "")
     if "\0" in text:
         raise InvalidInput(f"{location} is not UTF-8 text. Save it as UTF-8.")
     entries: list[Entry] = []

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, get_args
 
 from celery_taskq_beat import values
-from celery_taskq_beat.calls import call_of
+from celery_taskq_beat.calls import call_of, name_of
 from celery_taskq_beat.definitions import Definer
 from celery_taskq_beat.errors import InvalidInput, TaskqError, nearest, quoted
 from celery_taskq_beat.ids import fire_ids
@@ -97,13 +97,18 @@ def read(
             report.add(item, str(given.get("actor", "")), str(name), "left out", reason)
         if done % CHUNK == 0 or done == len(records):
             on_progress("Checking", done, len(records))
-    return reader.cargo
+    cargo = reader.cargo
+    rows = [*(arrival.row for arrival in cargo.schedules), *cargo.one_offs]
+    report.warn_of_unknown({*(row.actor for row in rows), *cargo.caps}, runtime.app.tasks)
+    return cargo
 
 
 def _load(location: str | None) -> Record:
     data = read_file(location)
     try:
         document = json.loads(data, object_pairs_hook=_without_repeats)
+    except UnicodeDecodeError:
+        raise InvalidInput(f"{location} is not whole UTF-8 text. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f"{location} is not whole, valid JSON: {error}.") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
@@ -141,7 +146,7 @@ class _Reader:
         self._seen: set[tuple[str, ...]] = set()
 
     def schedules(self, record: Record) -> None:
-        actor = values.key("actor", record["actor"])
+        actor = name_of(record["actor"])
         kind, expression = _timing(record)
         options = {name: record[name] for name in STORED_OPTIONS if name in record}
         spec = CronScheduleSpec(actor, 1 if kind == "local" else expression, **options)
@@ -175,7 +180,7 @@ class _Reader:
         retry_at = values.instant("due_at", record.get("due_at") or run_at) if error else run_at
         row = OnceRow(
             values.key("run_key", record["run_key"]),
-            values.key("actor", record["actor"]),
+            name_of(record["actor"]),
             run_at,
             max(run_at, retry_at),
             values.key("task_id", record.get("task_id") or next(self._task_ids)),
@@ -190,7 +195,7 @@ class _Reader:
 
     def caps(self, record: Record) -> None:
         self._runtime.require_shared("A cap")
-        actor = values.key("actor", record["actor"])
+        actor = name_of(record["actor"])
         cap = values.count("max_pending", record["max_pending"])
         self._claim("cap", actor)
         self.cargo.caps[actor] = cap
@@ -208,7 +213,7 @@ class _Reader:
         self._seen.add(identity)
 
     def _payload(self, record: Record) -> bytes:
-        codec, actor = self._runtime.codec, record["actor"]
+        codec, actor = self._runtime.codec, name_of(record["actor"])
         if record.get("payload") is None:
             args = values.optional(as_arguments, "args", record.get("args")) or ()
             rest = (values.optional(as_payload, name, record.get(name)) for name in _ARGUMENTS[1:3])

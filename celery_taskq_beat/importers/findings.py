@@ -3,18 +3,19 @@
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
 from celery_taskq_beat import values
-from celery_taskq_beat.errors import InvalidInput, quoted
+from celery_taskq_beat.errors import InvalidInput, nearest, quoted
 from celery_taskq_beat.model import Holder
 from celery_taskq_beat.rows import OnceRow, ScheduleRow
 
 MAX_FILE_SIZE = 2**30
+_MOST_HINTS = 20
 
 Item = Literal["schedule", "one-off", "cap", "key"]
 Outcome = Literal[
@@ -87,6 +88,11 @@ class Report:
         self.counts[item, outcome] += 1
         if reason:
             self.notes.append(Note(item, actor, name, outcome, reason))
+
+    def warn_of_unknown(self, actors: set[str], tasks: Collection[str]) -> None:
+        for number, actor in enumerate(sorted(actors.difference(tasks))):
+            hint = nearest(actor, tasks) if number < _MOST_HINTS else ""
+            self.warnings.append(f"The app has no task {quoted(actor)}; it is sent by name.{hint}")
 
     @property
     def left_out(self) -> list[Note]:

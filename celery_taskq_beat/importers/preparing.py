@@ -8,7 +8,7 @@ from celery_taskq_beat.calls import call_of, check_arguments
 from celery_taskq_beat.declarations.collect import Declarations
 from celery_taskq_beat.declarations.entries import declared_name, entries_of
 from celery_taskq_beat.definitions import Definer
-from celery_taskq_beat.errors import InvalidInput, nearest, quoted
+from celery_taskq_beat.errors import InvalidInput, quoted
 from celery_taskq_beat.ids import fire_ids
 from celery_taskq_beat.importers.findings import (
     Arrival,
@@ -32,7 +32,6 @@ from celery_taskq_beat.store.bulk import CHUNK
 
 _CLEANUP = "celery.backend_cleanup"
 _ANY_INTERVAL = timedelta(days=1)  # for a timing that its bounds narrow to one instant
-_MOST_WARNINGS = 20
 
 
 class Preparer:
@@ -61,12 +60,7 @@ class Preparer:
                 self._set_aside(entry, str(error))
             if number % CHUNK == 0 or number == len(entries):
                 on_progress("Checking", number, len(entries))
-        tasks = self._runtime.app.tasks
-        for number, actor in enumerate(sorted(self._actors - tasks.keys())):
-            hint = nearest(actor, tasks) if number < _MOST_WARNINGS else ""
-            self._report.warnings.append(
-                f"The app has no task {quoted(actor)}; it is sent by name.{hint}"
-            )
+        self._report.warn_of_unknown(self._actors, self._runtime.app.tasks)
         return self._cargo
 
     def _add(self, entry: Entry) -> None:

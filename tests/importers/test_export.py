@@ -263,3 +263,24 @@ def test_a_large_import_shows_progress_and_an_interrupted_one_stores_nothing(app
 def test_a_mistyped_source_is_refused(app):
     with pytest.raises(InvalidInput, match="Did you mean 'django-celery-beat'"):
         import_from("django_celerybeat", app=app)
+
+
+def test_an_actor_is_trimmed_and_a_mistyped_one_is_pointed_out(app, beat):
+    report = load(
+        app,
+        document(
+            schedules=[{"actor": " note ", "expression": "@hourly"}],
+            one_offs=[{"actor": "note\u00a0", "run_key": "k", "run_at": NOW.isoformat()}],
+            caps=[{"actor": "Note", "max_pending": 5}],
+        ),
+    )
+    assert report.warnings == [
+        "The app has no task 'Note'; it is sent by name. Did you mean 'note'?"
+    ]
+    assert [task.actor for task in beat.advance(hours=1)] == ["note", "note"]
+
+
+def test_a_document_in_a_windows_code_page_names_the_mend(app, beat):
+    Path("export.json").write_bytes('{"format": "café"}'.encode("cp1252"))
+    with pytest.raises(InvalidInput, match="Save it as UTF-8"):
+        import_from("json", "export.json", app=app)
