@@ -4,7 +4,8 @@ import gc
 import logging
 import signal
 import threading
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
@@ -48,7 +49,8 @@ class Scheduler(beat.Scheduler):
     def setup_schedule(self) -> None:
         """Declarations are read at the first tick, after `beat_init` receivers add theirs."""
         self._runtime.install()
-        with suppress(StoreUnavailable):  # The tick reports it, and keeps trying.
+        # The tick reports an outage, and keeps trying.
+        with _exiting_on_signals(), suppress(StoreUnavailable):
             open_store(self._runtime, self._database)
 
     def tick(self, *_args: Any, **_kwargs: Any) -> float:
@@ -89,10 +91,7 @@ class Scheduler(beat.Scheduler):
         publisher = Publisher(self.app, FirstSends(self._runtime, self._database), self._hooks)
         self._beat = Beat(self._runtime, self._database, publisher, self.data)
         gc.freeze()  # Collections during a burst then pass over the app and its declarations.
-        if threading.current_thread() is threading.main_thread() and not self._celery_handlers:
-            for number in (signal.SIGTERM, signal.SIGINT):
-                if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                    self._celery_handlers[number] = signal.signal(number, self._on_signal)
+        self._celery_handlers = self._celery_handlers or _take_over_signals(self._on_signal)
         return self._beat
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
@@ -103,4 +102,36 @@ class Scheduler(beat.Scheduler):
         elif callable(handler := self._celery_handlers[number]):
             handler(number, frame)
         else:
+            raise SystemExit
+
+
+def _take_over_signals(handler: Callable[[int, FrameType | None], None]) -> dict[int, Any]:
+    """Gives the handlers that it replaced. Only the main thread has any."""
+    if threading.current_thread() is not threading.main_thread():
+        return {}
+    return {
+        number: signal.signal(number, handler)
+        for number in (signal.SIGTERM, signal.SIGINT)
+        if signal.getsignal(number) not in (signal.SIG_IGN, None)
+    }
+
+
+@contextmanager
+def _exiting_on_signals() -> Iterator[None]:
+    """Celery's handler closes the scheduler. While there is none yet it builds a second one, which
+    would start a migration inside the one that it interrupted.
+    """
+    received = []
+
+    def leave(number: int, _frame: FrameType | None) -> None:
+        received.append(number)
+        raise SystemExit
+
+    replaced = _take_over_signals(leave)
+    try:
+        yield
+    finally:
+        for number, handler in replaced.items():
+            signal.signal(number, handler)
+        if received:  # A finalizer may have swallowed the exit, or a library replaced it.
             raise SystemExit
