@@ -21,6 +21,7 @@ SAME_AS_OURS = [
     "psycopg-binary",
     "psycopg2-binary",
     "pymysql",
+    "mysqlclient",
 ]
 
 
