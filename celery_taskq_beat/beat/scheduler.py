@@ -14,11 +14,13 @@ from celery import Celery, beat
 from celery_taskq_beat.beat.hooks import EntryHooks, idle_overrides
 from celery_taskq_beat.beat.presence import open_store
 from celery_taskq_beat.beat.tick import Beat
+from celery_taskq_beat.declarations.registry import note_start_of_beat
 from celery_taskq_beat.errors import StoreUnavailable
 from celery_taskq_beat.liveness import Pulse
 from celery_taskq_beat.publisher import Publisher
 from celery_taskq_beat.publisher.first_sends import FirstSends
 from celery_taskq_beat.runtime import Runtime
+from celery_taskq_beat.threads import close_django_connections
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +51,7 @@ class Scheduler(beat.Scheduler):
     def setup_schedule(self) -> None:
         """Declarations are read at the first tick, after `beat_init` receivers add theirs."""
         self._runtime.install()
+        note_start_of_beat(self.app)
         # The tick reports an outage, and keeps trying.
         with _exiting_on_signals(), suppress(StoreUnavailable):
             open_store(self._runtime, self._database)
@@ -61,6 +64,7 @@ class Scheduler(beat.Scheduler):
             pause = min(running.tick(), self.max_interval)
         finally:
             self._is_ticking = False
+            close_django_connections()
         if self._postponed_signal:
             self._on_signal(self._postponed_signal, None)
         if running.factories.is_open:
