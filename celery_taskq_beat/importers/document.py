@@ -98,8 +98,9 @@ def read(
         if done % CHUNK == 0 or done == len(records):
             on_progress("Checking", done, len(records))
     cargo = reader.cargo
-    rows = [*(arrival.row for arrival in cargo.schedules), *cargo.one_offs]
-    report.warn_of_unknown({*(row.actor for row in rows), *cargo.caps}, runtime.app.tasks)
+    actors = {arrival.row.actor for arrival in cargo.schedules}
+    actors.update((row.actor for row in cargo.one_offs), cargo.caps)
+    report.warn_of_unknown(actors, runtime.app.tasks)
     return cargo
 
 
