@@ -65,7 +65,8 @@ class Outbox:
             published = self._unsettled[0]
             reasons = {message.fire.id: printable(why) for message, why in published.refused}
             with self._database.connect() as link:
-                fires.mark_sent(link, [each.fire.id for each in published.sent], published.delays)
+                sent = [each.fire.id for each in published.sent]
+                fires.mark_sent(link, sent, published.delays, published.places)
                 fires.mark_refused(link, reasons)
                 fires.mark_suppressed(
                     link, {each.fire.id: printable(why) for each, why in published.suppressed}

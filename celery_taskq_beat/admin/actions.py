@@ -60,6 +60,8 @@ def resend(context: Context, fire_id: str) -> Done:
         if resent_as := fires.get_fire(fire_id, app=context.app).resent_as:
             return Done(f"/fires/{resent_as}", "Resent already, as this fire.")
         raise
+    if new_id == fire_id:
+        return Done(f"/fires/{new_id}", "Resent as its next copy, under the same task id.")
     return Done(f"/fires/{new_id}", "Resent as this fire, with the same slot and arguments.")
 
 

@@ -1,5 +1,6 @@
 """History, and sending a fire anew."""
 
+import time
 from collections.abc import Iterator
 from datetime import datetime
 from itertools import islice
@@ -8,15 +9,18 @@ from typing import Any, get_args
 from celery import Celery
 
 from celery_taskq_beat import values
-from celery_taskq_beat.api.on_demand import fire_now
+from celery_taskq_beat.api import on_demand
 from celery_taskq_beat.calls import app_of, name_of
 from celery_taskq_beat.declarations.collect import Declarations
 from celery_taskq_beat.errors import InvalidInput, NotFound, quoted
-from celery_taskq_beat.model import RESENDABLE, Call, Fire, FireState, NewFire, Source
+from celery_taskq_beat.model import RESENDABLE, Call, Fire, FireState, NewFire, Outgoing, Source
+from celery_taskq_beat.outbox import send_now
 from celery_taskq_beat.payloads import FactoryCall
 from celery_taskq_beat.rows import LAZY_ARGUMENTS, ScheduleRow
+from celery_taskq_beat.rules.healing import Unstarted, counted_from, is_late
+from celery_taskq_beat.rules.life_cycle import Transition
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.store import fires, history, schedules
+from celery_taskq_beat.store import fires, history, schedules, unstarted
 from celery_taskq_beat.store.bulk import CHUNK
 from celery_taskq_beat.store.history import FireFilter
 from celery_taskq_beat.store.link import Link
@@ -74,34 +78,74 @@ def get_fire(fire_id: str, *, app: Celery | None = None, connection: Any = None)
 def resend(
     fire_id: str, *, force: bool = False, app: Celery | None = None, connection: Any = None
 ) -> Fire:
-    """Sends a failed, lost or suppressed fire anew, with the same slot and arguments."""
+    """Sends a fire again, with the same slot and arguments.
+
+    One that was sent and has never started goes out as its own next copy, under the same task id.
+    Any other must be failed, lost or suppressed, and is followed by a new fire.
+    """
     runtime = Runtime.of(app)
-    fire_id = get_fire(fire_id, app=app, connection=connection).id
+    found = get_fire(fire_id, app=app, connection=connection)
     with runtime.reading(connection) as link:
-        old = _resendable(link, fire_id, lock=False)
+        old = _resendable(link, found.id, lock=False)
         row = schedules.by_id(link, old.schedule_id) if old.schedule_id else None
     if old.payload is not None:
         call, payload = runtime.codec.decode(old.actor, old.payload), old.payload
     elif row:
         call, payload = call_for_slot(runtime, row, old.slot)
     else:
-        raise NotFound(f"Fire {fire_id} never had arguments, and its schedule is deleted.")
+        raise NotFound(f"Fire {old.id} never had arguments, and its schedule is deleted.")
+    is_unstarted = found.state in Transition.RESEND.sources and found.started_at is None
+    if is_unstarted and found.sent_at:
+        with runtime.reading(connection) as link:
+            call = counted_from(call, found.sent_at, link.now(), "countdown")
+    if found.state == FireState.SENT:
+        _send_next_copy(runtime, old, call, connection)
+        return get_fire(old.id, app=app, connection=connection)
 
     def describe(new_id: str, now: datetime) -> NewFire:
+        if is_unstarted:
+            return old
         changes: dict[str, Any] = {"due_at": now, "payload": payload, "unique_until": None}
         changes["source"] = "call" if old.source == "call" else "manual"
         return old._replace(id=new_id, task_id=new_id, **changes)
 
-    def mark(link: Link, new: NewFire) -> None:
-        _resendable(link, fire_id, lock=True)
-        fires.mark_resent(link, fire_id, new.id)
+    def write(link: Link, fire: NewFire, now: datetime, sender: str | None) -> int:
+        if is_unstarted:
+            _, copy = _lock_unstarted(link, old.id, found.state)
+            unstarted.resend(link, old.id, sender, copy, late=False)
+            return copy
+        _resendable(link, old.id, lock=True)
+        fires.mark_resent(link, old.id, fire.id)
+        return on_demand.insert(link, fire, now, sender)
 
-    admitted = fire_now(runtime, call, describe, connection=connection, force=force, also=mark)
-    if admitted.was_existing:
+    admitted = on_demand.fire_now(
+        runtime, call, describe, connection=connection, force=force, write=write
+    )
+    if admitted.was_existing and admitted.holder.fire_id != old.id:
         raise InvalidInput(
-            f"Fire {fire_id} is not resent: task {admitted.holder.task_id} has taken its key since."
+            f"Fire {old.id} is not resent: task {admitted.holder.task_id} has taken its key since."
         )
     return get_fire(admitted.holder.fire_id, app=app, connection=connection)
+
+
+def _send_next_copy(runtime: Runtime, fire: NewFire, call: Call, connection: object) -> None:
+    """A `sent` fire has kept its place and its keys, so it is not admitted again."""
+    sender = on_demand.sender_for(runtime, connection)
+    with runtime.writing(connection) as link:
+        seen, copy = _lock_unstarted(link, fire.id, FireState.SENT)
+        late = is_late(seen, link.now(), runtime.settings.pending_timeout)
+        unstarted.resend(link, fire.id, sender, copy, late=late or None)
+        leased_at = time.monotonic()
+    if sender:
+        send_now(runtime, Outgoing(fire, copy, call), leased_at)
+
+
+def _lock_unstarted(link: Link, fire_id: str, state: FireState) -> tuple[Unstarted, int]:
+    """Gives it with the number of its next copy."""
+    locked = unstarted.lock(link, fire_id)
+    if locked is None or locked[1] != state:
+        raise InvalidInput(f"Fire {fire_id} is not resent: it is no longer {state}.")
+    return locked[0], locked[2] + 1
 
 
 def _resendable(link: Link, fire_id: str, *, lock: bool) -> NewFire:
@@ -109,9 +153,10 @@ def _resendable(link: Link, fire_id: str, *, lock: bool) -> NewFire:
     if found is None:
         raise NotFound(f"Fire {fire_id} has been pruned from history.")
     fire, state, resent_as = found
-    if state not in RESENDABLE:
+    if state not in RESENDABLE and (lock or state != FireState.SENT):
         raise InvalidInput(
-            f"Fire {fire_id} is {state}. Only a failed, lost or suppressed fire can be resent."
+            f"Fire {fire_id} is {state}. "
+            "Only a sent, failed, lost or suppressed fire can be resent."
         )
     if resent_as:
         raise InvalidInput(f"Fire {fire_id} was resent as {resent_as}. If that failed, resend it.")

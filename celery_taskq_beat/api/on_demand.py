@@ -18,6 +18,9 @@ from celery_taskq_beat.store import fires, keys, schedules
 from celery_taskq_beat.store.link import Link
 from celery_taskq_beat.telemetry.reporter import Reporter
 
+# Stores an admitted fire, given the time and its sender. Gives the number of the copy to send.
+Write = Callable[[Link, NewFire, datetime, str | None], int]
+
 
 class Admitted(NamedTuple):
     holder: Holder  # the new fire, or the one that made it a duplicate
@@ -31,16 +34,16 @@ def fire_now(
     *,
     connection: object = None,
     force: bool = False,
-    also: Callable[[Link, NewFire], None] | None = None,
+    write: Write | None = None,
 ) -> Admitted:
-    """`describe` makes the fire from its id and the time. `also` joins the transaction.
+    """`describe` makes the fire from its id and the time. `write` stores it, if not as usual.
 
     Inside a caller's transaction nothing can be sent yet, so a beat sends it after the commit.
     """
     policy = policy_of(runtime.app, call.actor)
     if connection is not None and policy != NO_RULES:
         prepare_for_caller(runtime, call.actor)
-    sender = process_name() if connection is None and not runtime.clock else None
+    sender = sender_for(runtime, connection)
     with runtime.writing(connection) as link:
         now = link.now()
         fire = describe(next(fire_ids(now)), now)
@@ -66,18 +69,26 @@ def fire_now(
             holder = keys.take(link, [fire]).get(fire.idempotency_key or "")
             if holder and holder.fire_id != fire.id:
                 return Admitted(holder, True)
-            if also:
-                also(link, fire)
             leased_at, now = time.monotonic(), link.now()  # The locks may have taken a while.
             fire = ledger.admit(fire, now)
-            fires.insert(link, [fire], now, sender)
+            copy = (write or insert)(link, fire, now, sender)
     if collision:
         event = about_fire(SUPPRESSIONS[collision], fire, detection_path="store")
         Reporter(runtime, process_name()).emit(Report([event]))
         raise _refusal(collision, fire, ledger)
     if sender:
-        send_now(runtime, Outgoing(fire, 1, call), leased_at)
+        send_now(runtime, Outgoing(fire, copy, call), leased_at)
     return Admitted(Holder(fire.id, fire.task_id), False)
+
+
+def sender_for(runtime: Runtime, connection: object) -> str | None:
+    """This process, unless the sending is left to a beat."""
+    return process_name() if connection is None and not runtime.clock else None
+
+
+def insert(link: Link, fire: NewFire, now: datetime, sender: str | None) -> int:
+    fires.insert(link, [fire], now, sender)
+    return 1
 
 
 def _holder(link: Link, ledger: Ledger, fire: NewFire) -> Holder | None:

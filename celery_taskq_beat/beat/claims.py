@@ -14,10 +14,11 @@ from celery_taskq_beat.model import Call, Outgoing, Policy
 from celery_taskq_beat.rows import OnceRow, ScheduleRow
 from celery_taskq_beat.rules.admission import Earlier, Ledger
 from celery_taskq_beat.rules.failures import Patience
+from celery_taskq_beat.rules.healing import counted_from
 from celery_taskq_beat.rules.once import OnceOutcome
 from celery_taskq_beat.rules.outcome import Outcome, Plan
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.store import due, fires, history, keys, once, replacing, schedules
+from celery_taskq_beat.store import due, fires, history, keys, once, replacing, schedules, unstarted
 from celery_taskq_beat.store.database import Database
 from celery_taskq_beat.store.due import Queue
 from celery_taskq_beat.store.link import Link
@@ -140,15 +141,19 @@ class Claimer:
         claim = Claim()
         with self._database.transaction() as link:
             unreadable = {}
-            for fire, copy in fires.take_over(link, self._beat_id, limit, own=own, lapsed=lapsed):
+            taken = fires.take_over(link, self._beat_id, limit, own=own, lapsed=lapsed)
+            sent_at = unstarted.first_sends(link, [fire.id for fire, copy in taken if copy > 1])
+            claim.report.at = now = link.now()
+            for fire, copy in taken:
                 call = self._decoded(fire.actor, fire.payload or b"")
                 if isinstance(call, str):
                     unreadable[fire.id] = call
                     claim.report.events.append(about_fire("cron fire failed", fire, error=call))
                 else:
+                    if fire.id in sent_at:
+                        call = counted_from(call, sent_at[fire.id], now, "countdown", "expires")
                     claim.messages.append(Outgoing(fire, copy, call))
             fires.postpone(link, unreadable, _UNREADABLE_RETRY)
-            claim.report.at = link.now()
         claim.has_changed = bool(unreadable)
         return claim
 

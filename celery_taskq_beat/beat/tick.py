@@ -12,6 +12,7 @@ from celery_taskq_beat.beat import lanes
 from celery_taskq_beat.beat.claims import Claim, Claimer
 from celery_taskq_beat.beat.dispatch import Dispatcher
 from celery_taskq_beat.beat.factories import Factories
+from celery_taskq_beat.beat.healing import Healer
 from celery_taskq_beat.beat.lanes import Lanes
 from celery_taskq_beat.beat.outage import Outage
 from celery_taskq_beat.beat.planning import plan_rows
@@ -23,6 +24,7 @@ from celery_taskq_beat.declarations.collect import Declarations
 from celery_taskq_beat.errors import ConfigurationError, StoreDamaged, StoreError, StoreNotReady
 from celery_taskq_beat.model import HEARTBEAT
 from celery_taskq_beat.outbox import Outbox, Sender, process_name
+from celery_taskq_beat.publisher.survey import Surveyor
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import due
 from celery_taskq_beat.store.database import Database
@@ -42,6 +44,7 @@ class Beat:
         database: Database,
         sender: Sender,
         added_entries: Mapping[str, Any] | None = None,
+        surveyor: Surveyor | None = None,
     ) -> None:
         self.id = f"{process_name()}:{secrets.token_hex(3)}"
         self.is_stopping = False
@@ -55,6 +58,7 @@ class Beat:
         self._claimer = Claimer(runtime, database, self.id)
         self._presence = Presence(runtime, database, declarations, self._reporter)
         self._upkeep = Upkeep(runtime, database)
+        self._healer = surveyor and Healer(runtime, database, surveyor)
         self._clock_watch = ClockWatch(database)
         self._zone_watch = ZoneWatch(database, runtime.monotonic)
         self._outage = Outage()
@@ -101,6 +105,8 @@ class Beat:
             self._presence.leave()
         self._reporter.beat_stopped()
         self._outbox.sender.close()
+        if self._healer:
+            self._healer.close()
         self._database.close()
 
     def _tick(self) -> float:
@@ -124,7 +130,10 @@ class Beat:
                 break
             look, looked_at = self._look()
         self._dispatcher.finish()
-        self.has_changed |= self._dispatcher.done > done_before
+        has_sent = self._dispatcher.done > done_before
+        self.has_changed |= has_sent
+        if self._healer and not self.is_stopping:
+            self._healer.keep_up(self._presence.seconds_in_touch, has_sent=has_sent)
         has_more_to_prune = self._upkeep.prune(look.now, look.upcoming)
         if has_more or self.has_changed:
             return 0

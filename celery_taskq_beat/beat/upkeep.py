@@ -1,12 +1,15 @@
 """Chores between ticks: noticing dead workers, and pruning history."""
 
+import logging
 import math
 from datetime import datetime, timedelta
 
 from celery_taskq_beat.model import RUN_RENEWAL
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.store import pruning, runs
+from celery_taskq_beat.store import consumers, pruning, runs
 from celery_taskq_beat.store.database import Database
+
+logger = logging.getLogger(__name__)
 
 _REST = 60.0
 _RESCAN = 3600.0
@@ -21,6 +24,8 @@ class Upkeep:
         self._retention = runtime.settings.history_retention
         self._rests_until = self._rescans_at = -math.inf
         self._pruned_up_to = ""
+        # With the default file, workers on other hosts never report.
+        self._level_of_unresolved = logging.WARNING if runtime.is_shared else logging.INFO
         self._trusted: tuple[datetime, float] | None = None
 
     def notice_dead_workers(self, seconds_in_touch: float) -> None:
@@ -41,8 +46,17 @@ class Upkeep:
         self._rests_until = time + min(_REST, retention)
         cutoff = trusted_now - self._retention
         with self._database.transaction() as link:
-            self._pruned_up_to, has_more = pruning.prune_fires(link, cutoff, self._pruned_up_to)
-            has_more |= pruning.prune_skips(link, cutoff)
+            pruned = pruning.prune_fires(link, cutoff, self._pruned_up_to)
+            has_more = pruning.prune_skips(link, cutoff) or pruned.has_more
+            consumers.forget_old(link, trusted_now)
+        self._pruned_up_to = pruned.last_id
+        if pruned.unresolved:
+            logger.log(
+                self._level_of_unresolved,
+                "%d fires whose end no worker has reported leave history, such as %s of %r. "
+                "A worker without the guard may have run them.",
+                len(pruned.unresolved), *pruned.unresolved[0],
+            )  # fmt: skip
         if has_more:
             self._rests_until = time
         return has_more

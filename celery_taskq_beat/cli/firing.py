@@ -48,9 +48,10 @@ def run(
 @force_option
 @json_option
 def resend(fire_id: str, force: bool, as_json: bool) -> None:
-    """Send a failed or lost fire anew.
+    """Send again a fire that failed, was lost or has not started.
 
-    The new fire has the same slot and arguments. `history` lists the ids.
+    It keeps its slot and arguments. One that never started keeps its task id too, and runs once
+    however many copies arrive at workers with the guard. `history` lists the ids.
     """
     _report(fires.resend(fire_id, force=force, app=current_app(with_tasks=True)), as_json)
 

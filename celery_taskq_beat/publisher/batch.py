@@ -4,10 +4,10 @@ import logging
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
-from functools import partial
+from functools import partial, reduce
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -30,6 +30,7 @@ from celery_taskq_beat.publisher.first_sends import FirstSends
 from celery_taskq_beat.publisher.line import Line
 from celery_taskq_beat.publisher.overrides import Hooks, Overrides, Suppressed
 from celery_taskq_beat.publisher.recorder import Parcel, recorder_for
+from celery_taskq_beat.rules.healing import Whereabouts
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +46,7 @@ class Published(NamedTuple):
     outage: BrokerUnavailable | None
     delays: dict[str, datetime]  # by fire id, the eta of each sent message that has one
     suppressed: Sequence[tuple[Outgoing, str]] = ()  # an override or a hook sent nothing
+    places: Mapping[str, Whereabouts] | None = None  # by fire id
 
 
 class _Tally:
@@ -75,7 +77,8 @@ class _Tally:
         return []
 
     def published(self) -> Published:
-        result = Published([], self.refused, self.outage, {}, self.suppressed)
+        places: dict[str, Whereabouts] = {}
+        result = Published([], self.refused, self.outage, {}, self.suppressed, places)
         for message, parcels in self.composed:
             is_sent = is_delayed = True
             for parcel in parcels:
@@ -89,11 +92,22 @@ class _Tally:
             else:
                 if is_sent:
                     result.sent.append(message)
+                    if place := _whereabouts_of(parcels):
+                        places[message.fire.id] = place
                     if is_delayed and (etas := [each.eta for each in parcels if each.is_task]):
                         with suppress(InvalidInput):
                             first = min(values.instant("eta", eta) for eta in etas)
                             result.delays[message.fire.id] = first
         return result
+
+
+def _whereabouts_of(parcels: list[Parcel]) -> Whereabouts | None:
+    """Of all of a fire's tasks, or `None` if one of them cannot be followed."""
+    if len(parcels) == 1:
+        return parcels[0].whereabouts
+    places = [parcel.whereabouts for parcel in parcels if parcel.is_task]
+    known = list(filter(None, places))
+    return reduce(Whereabouts.joined, known) if known and len(known) == len(places) else None
 
 
 class Publisher:

@@ -13,6 +13,7 @@ from kombu import Connection
 from celery_taskq_beat.publisher.broker import SUSPECT_COPY, TIMEOUT, UNROUTABLE, Broker
 from celery_taskq_beat.publisher.failures import HungUp, malformed, reason_of
 from celery_taskq_beat.publisher.recorder import Parcel
+from celery_taskq_beat.rules.healing import Whereabouts
 from celery_taskq_beat.values import printable
 
 _SURELY_SMALL = 4096  # bytes
@@ -74,6 +75,7 @@ class RabbitBroker(Broker):
         for parcel, frames in framed:
             if not frames:
                 continue
+            parcel.whereabouts = _whereabouts(parcel)
             shape = _shape(parcel)
             if copy < SUSPECT_COPY and shape in self._proven and len(frames) <= self._largest:
                 self._buffer.append((parcel, frames))
@@ -210,6 +212,18 @@ class RabbitBroker(Broker):
             if found == wanted and parcel not in self._returned:
                 self._returned[parcel] = None
                 return
+
+
+def _whereabouts(parcel: Parcel) -> Whereabouts | None:
+    """Known if it goes straight to a queue, or by the very binding that was declared for it."""
+    if not parcel.exchange:
+        return Whereabouts(parcel.routing_key)
+    for queue in parcel.declare:
+        exchange = getattr(queue, "exchange", None)
+        binding = (exchange.name, queue.routing_key) if exchange else None
+        if binding == (parcel.exchange, parcel.routing_key) and not queue.auto_delete:
+            return Whereabouts(queue.name)
+    return None
 
 
 def _shape(parcel: Parcel) -> tuple[Any, ...]:

@@ -6,6 +6,8 @@ from typing import Any
 from celery import Celery
 from kombu import Producer, Queue
 
+from celery_taskq_beat.rules.healing import Whereabouts
+
 
 @dataclass(slots=True, eq=False)
 class Parcel:
@@ -20,6 +22,7 @@ class Parcel:
     eta: str | None = None
     is_confirmed: bool = False
     refusal: str | None = None
+    whereabouts: Whereabouts | None = None  # if the broker's kind lets beat follow it
 
     @property
     def needs_queue(self) -> bool:

@@ -1,19 +1,30 @@
 """Carries parcels to Redis: one pipeline a flush, and in it one LPUSH a queue."""
 
+import re
+import time
+from collections.abc import Collection
 from copy import copy as shallow_copy
 from functools import cache
 from itertools import count
 from typing import Any, Self
 from uuid import uuid4
 
-from kombu import Connection
+from kombu import Connection, Producer
+from kombu.pidbox import Mailbox
 
+from celery_taskq_beat.headers import FIRE
 from celery_taskq_beat.publisher.broker import MALFORMED, UNROUTABLE, Broker
 from celery_taskq_beat.publisher.failures import malformed
 from celery_taskq_beat.publisher.recorder import Parcel
+from celery_taskq_beat.rules.healing import Whereabouts
 from celery_taskq_beat.values import printable
 
 _PROBE_KEY = "_taskq.probe"
+# A connection's receipts are the bits of one key: one is set before each flush, and one after it.
+# If either is missing later, Redis has lost that flush's messages too.
+_RECEIPTS_KEY = "_taskq.receipts."
+_RECEIPTS_KEPT = 7 * 24 * 3600  # seconds after the last flush
+_FIRE_HEADER = re.compile(rf'"{FIRE}": ?"([\w-]+)"'.encode())
 # Errors that concern one key. Any other concerns the server.
 _REFUSALS = ("WRONGTYPE", "permissions to access")
 
@@ -67,6 +78,9 @@ class RedisBroker(Broker):
         twin.conn_or_acquire = self._recorder.pipeline
         self.channel._put, self.channel._put_fanout = twin._put, twin._put_fanout
         self._buffer: list[tuple[Parcel, list[_Command]]] = []
+        self._token, self._flushes = uuid4().hex[:20], count()
+        # kombu adds it to the keys of its own commands only.
+        self._prefix: str = self.channel.global_keyprefix or ""
 
     def check(self, is_idle: bool) -> None:
         if is_idle:
@@ -120,11 +134,22 @@ class RedisBroker(Broker):
         merged = [(owners, "lpush", (key, *bodies)) for key, (owners, bodies) in pushes.items()]
         merged += others
         pipeline = self._client.pipeline(transaction=False)
+        number, receipts = next(self._flushes), self._receipts_key(self._token)
+        if pushes:
+            pipeline.setbit(receipts, 2 * number, 1)
         for _, name, args in merged:
             getattr(pipeline, name)(*args)
+        if pushes:
+            pipeline.setbit(receipts, 2 * number + 1, 1)
+            pipeline.expireat(receipts, int(time.time()) + _RECEIPTS_KEPT)
         if self._is_late():
             return
         replies = pipeline.execute(raise_on_error=False)
+        if pushes:
+            before, *replies, after, _ = replies
+            self._note_whereabouts(
+                pushes, f"{self._token}:{number}" if before == after == 0 else None
+            )
         for parcel, _ in buffer:
             parcel.is_confirmed = True
         outage = None
@@ -136,6 +161,56 @@ class RedisBroker(Broker):
                     parcel.is_confirmed, parcel.refusal = False, refusal
         if outage:
             raise outage
+
+    def forgotten(self, receipts: Collection[str]) -> set[str]:
+        ordered, pipeline = list(receipts), self._client.pipeline(transaction=False)
+        for receipt in ordered:
+            token, _, number = receipt.partition(":")
+            for bit in (2 * int(number), 2 * int(number) + 1):
+                pipeline.getbit(self._receipts_key(token), bit)
+        bits = pipeline.execute()
+        return {each for n, each in enumerate(ordered) if not (bits[2 * n] and bits[2 * n + 1])}
+
+    def is_empty(self, queue: str) -> bool:
+        return not self.channel._size(queue)
+
+    def unacknowledged_fires(self) -> set[str]:
+        """Those among the messages that workers have taken, be they alive or dead."""
+        entries = self._client.hscan_iter(self._prefix + self.channel.unacked_key, count=500)
+        return {found[1].decode() for _, raw in entries if (found := _FIRE_HEADER.search(raw))}
+
+    def count_listeners(self, mailbox: Mailbox) -> int:
+        """How many workers get a remote command, also those too busy to answer one."""
+        mailbox.exchange(self.channel).declare()
+        commands: list[_Command] = []
+        self._recorder.commands = commands
+        ping = {"method": "ping", "arguments": {}}
+        producer = Producer(self.channel, mailbox.exchange, auto_declare=False)
+        producer.publish(ping, serializer=mailbox.serializer)
+        return max(int(self._client.publish(*args)) for _, args in commands)
+
+    def count_polling_clients(self) -> int | None:
+        """The consumers of this database, whatever their app, if Redis tells."""
+        try:
+            clients = self._client.client_list()
+        except self.channel.ResponseError:
+            return None
+        database = str(self.channel.pool.connection_kwargs.get("db", 0))
+        return sum(each["cmd"] == "brpop" and each["db"] == database for each in clients)
+
+    def _receipts_key(self, token: str) -> str:
+        return f"{self._prefix}{_RECEIPTS_KEY}{token}"
+
+    def _note_whereabouts(
+        self, pushes: dict[str, tuple[list[Parcel], list[str]]], receipt: str | None
+    ) -> None:
+        suffixes = [f"{self.channel.sep}{step}" for step in self.channel.priority_steps if step]
+        for key, (owners, _) in pushes.items():
+            queue = next((key.removesuffix(each) for each in suffixes if key.endswith(each)), key)
+            place = Whereabouts(queue, receipt)
+            for parcel in owners:
+                other = parcel.whereabouts
+                parcel.whereabouts = place.joined(other) if other else place
 
     def _declare(self, entity: Any, parcel: Parcel) -> bool:
         self._bindings.cache_clear()

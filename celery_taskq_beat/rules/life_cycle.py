@@ -29,6 +29,11 @@ class Transition(Enum):
     CANCEL = (UNSENT, SENT), REVOKED  # a later slot took its place
     LOSE = (RUNNING,), LOST  # its lease has lapsed
     STALL = (RUNNING,), RETRYING  # a canvas's next task is overdue
+    SEND_AGAIN = (SENT,), UNSENT  # the broker or a dead worker has lost its message
+    VANISH = (SENT, RETRYING), LOST  # its message is gone, and is not to be sent again
+
+    # By an operator, for a fire that has never started.
+    RESEND = (SENT, LOST), UNSENT
 
     # By a worker that has a message. `rules.runs.judge` says which messages may start.
     START = tuple(FireState), RUNNING  # an ended task may have sent itself again

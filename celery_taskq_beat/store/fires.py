@@ -1,24 +1,29 @@
 """The outbox: fires from their insert until the broker has them."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
+from typing import Any
 
-from sqlalchemy import Executable, Update, bindparam, or_, select
+from sqlalchemy import Executable, Update, bindparam, func, or_, select
 
 from celery_taskq_beat.model import SEND_LEASE, FireState, NewFire
+from celery_taskq_beat.rules.healing import Whereabouts
 from celery_taskq_beat.rules.life_cycle import Transition
-from celery_taskq_beat.store.bulk import compress_quickly, insert_rows, update_rows
+from celery_taskq_beat.store.bulk import chunks, compress_quickly, insert_rows, update_rows
+from celery_taskq_beat.store.dialects import by_index
 from celery_taskq_beat.store.link import Link
 from celery_taskq_beat.store.load import unindexed_state
 from celery_taskq_beat.store.queries import (
-    change_among,
     light_payload,
     with_heavy_payloads,
 )
 from celery_taskq_beat.store.tables import fires
-from celery_taskq_beat.store.transitions import move
+from celery_taskq_beat.store.transitions import is_in, move
+from celery_taskq_beat.values import MAX_NAME_LENGTH
 
 _INSERT = fires.insert()
+_PLACE: dict[str, Any] = {"route": bindparam("new_route"), "receipt": bindparam("new_receipt")}
 _unsent = fires.c.state == "unsent"
 _still_unsent = unindexed_state == "unsent"
 
@@ -70,19 +75,49 @@ def _takeable(link: Link, own: bool, lapsed: bool) -> Executable:
     )
 
 
-def mark_sent(link: Link, fire_ids: Sequence[str], etas: Mapping[str, datetime]) -> None:
-    """A worker may have been quicker, so only what is still unsent changes."""
-    change_among(link, _mark_sent, [fire_id for fire_id in fire_ids if fire_id not in etas], False)
-    if etas:
-        delayed = [{"fire": fire_id, "eta": eta} for fire_id, eta in etas.items()]
+def mark_sent(
+    link: Link,
+    fire_ids: Sequence[str],
+    etas: Mapping[str, datetime],
+    places: Mapping[str, Whereabouts] | None = None,
+) -> None:
+    """A worker may have been quicker, so only what is still unsent changes its state."""
+    by_place, delayed = defaultdict(list), []
+    for fire_id in fire_ids:
+        place = places.get(fire_id) if places else None
+        if fire_id in etas:
+            delayed.append({"fire": fire_id, "eta": etas[fire_id], **_bound(place)})
+        else:
+            by_place[place].append(fire_id)
+    for place, ids in by_place.items():
+        for part in chunks(ids):
+            given = {"keys": part, **_bound(place)}
+            if link.execute(link.prepared(_mark_sent, False), given).rowcount < len(part) and place:
+                link.execute(link.prepared(_note_place), given)  # A claim can be given back.
+    if delayed:
         link.execute(link.prepared(_mark_sent, True), delayed)
+
+
+def _bound(place: Whereabouts | None) -> dict[str, str | None]:
+    route, receipt = place if place and len(place.route) <= MAX_NAME_LENGTH else (None, None)
+    return {"new_route": route, "new_receipt": receipt}
 
 
 def _mark_sent(link: Link, delayed: bool) -> Executable:
     chosen = fires.c.id == bindparam("fire") if delayed else link.dialect.among(fires.c.id, "keys")
     seen_at = bindparam("eta") if delayed else link.clock()
-    sent = move(fires, Transition.SEND, sent_at=link.clock(), seen_at=seen_at, error=None)
-    return sent.where(chosen)
+    first_sent_at = func.coalesce(fires.c.sent_at, link.clock())
+    sent = move(fires, Transition.SEND, sent_at=first_sent_at, seen_at=seen_at, error=None)
+    return sent.values(_PLACE).where(chosen)
+
+
+def _note_place(link: Link) -> Executable:
+    outrun = link.dialect.among(fires.c.id, "keys") & fires.c.route.is_(None)
+    return (
+        by_index(fires.update(), fires)
+        .where(outrun, is_in(fires, FireState.RUNNING))
+        .values(_PLACE)
+    )
 
 
 def mark_refused(link: Link, reasons: Mapping[str, str]) -> None:

@@ -1,11 +1,12 @@
 """Removes old history in small steps."""
 
 from datetime import datetime
+from typing import NamedTuple
 
 from sqlalchemy import Executable, and_, bindparam, exists, or_, select
 
 from celery_taskq_beat.ids import id_floor
-from celery_taskq_beat.model import RESENDABLE
+from celery_taskq_beat.model import RESENDABLE, UNFINISHED
 from celery_taskq_beat.store import keys, runs
 from celery_taskq_beat.store.link import Link
 from celery_taskq_beat.store.queries import delete_among
@@ -14,8 +15,14 @@ from celery_taskq_beat.store.tables import fires, schedules, skips
 STEP = 1000
 
 
-def prune_fires(link: Link, cutoff: datetime, after_id: str) -> tuple[str, bool]:
-    """Looks at the next old fires. Gives the last id seen, and whether more may follow."""
+class Pruned(NamedTuple):
+    last_id: str
+    has_more: bool
+    unresolved: list[tuple[str, str]]  # the id and actor of each whose end no worker had told
+
+
+def prune_fires(link: Link, cutoff: datetime, after_id: str) -> Pruned:
+    """Looks at the next old fires."""
     bound = {"after": after_id, "before": id_floor(cutoff), "cutoff": cutoff}
     rows = link.execute(link.prepared(_old_fires), bound).all()
     gone = [row for row in rows if row.is_prunable]
@@ -25,7 +32,8 @@ def prune_fires(link: Link, cutoff: datetime, after_id: str) -> tuple[str, bool]
     if ids := [row.id for row in gone]:
         runs.delete_members(link, ids)
         delete_among(link, fires.c.id, ids)
-    return (rows[-1].id if rows else after_id), len(rows) == STEP
+    unresolved = [(row.id, row.actor) for row in gone if row.state in UNFINISHED]
+    return Pruned(rows[-1].id if rows else after_id, len(rows) == STEP, unresolved)
 
 
 def _old_fires(link: Link) -> Executable:
@@ -39,6 +47,7 @@ def _old_fires(link: Link) -> Executable:
     )
     is_prunable = and_(
         fires.c.state.not_in(("unsent", "running")),
+        or_(fires.c.state != "sent", fires.c.route.is_(None)),  # Beat is still watching over it.
         fires.c.seen_at < bindparam("cutoff"),
         or_(fires.c.unique_until.is_(None), fires.c.unique_until < link.clock()),
         or_(
@@ -48,7 +57,9 @@ def _old_fires(link: Link) -> Executable:
         ),
     )
     return (
-        select(*fires.c["id", "state", "idempotency_key"], is_prunable.label("is_prunable"))
+        select(
+            *fires.c["id", "actor", "state", "idempotency_key"], is_prunable.label("is_prunable")
+        )
         .where(fires.c.id > bindparam("after"), fires.c.id < bindparam("before"))
         .order_by(fires.c.id)
         .limit(STEP)

@@ -27,8 +27,8 @@ from celery_taskq_beat.store.columns import (
 from celery_taskq_beat.store.run_tables import run_columns
 
 __all__ = [
-    "actors", "backfills", "beats", "fingerprints", "fires", "keys", "metadata", "once",
-    "schedules", "skips", "store",
+    "actors", "backfills", "beats", "consumers", "fingerprints", "fires", "keys", "metadata",
+    "once", "schedules", "skips", "store",
 ]  # fmt: skip
 
 
@@ -142,6 +142,7 @@ once = Table(
 )
 
 _unfinished_slot = text("schedule_id IS NOT NULL AND finished_at IS NULL")
+_watched = text("route IS NOT NULL AND started_at IS NULL")
 
 fires = Table(
     "taskq_fires",
@@ -167,6 +168,15 @@ fires = Table(
     Column("resent_as", FireId),
     *run_columns(),
     Column("first_send", Payload),  # see `publisher.first_sends`
+    Column("route", Exact()),  # the queues that it went to, for as long as beat can follow it
+    Column("receipt", String(48)),
+    Column("held_by", String(32)),  # the consumer that has its message and has not started it
+    Index(
+        "taskq_fires_route",
+        *("state", "route", "seen_at", "id"),
+        postgresql_where=_watched,
+        sqlite_where=_watched,
+    ),
     Index("taskq_fires_state", "state", "seen_at"),
     Index("taskq_fires_actor", "actor", "state", "seen_at"),
     _sparse_index("taskq_fires_schedule", "schedule_id", "id"),
@@ -223,6 +233,19 @@ beats = Table(
     Column("fingerprint", String(32), nullable=False),
     Column("started_at", Instant, nullable=False),
     Column("seen_at", Instant, nullable=False),
+)
+
+# See `rules.healing.Consumer`.
+consumers = Table(
+    "taskq_consumers",
+    metadata,
+    Column("id", String(32), primary_key=True),
+    Column("name", Exact(), nullable=False),
+    Column("queues", Lines),
+    Column("started_at", Instant, nullable=False),
+    Column("seen_at", Instant, nullable=False),
+    Column("accounted_at", Instant, nullable=False),
+    Column("ending", String(16)),
 )
 
 fingerprints = Table(

@@ -1,0 +1,102 @@
+"""Asks the broker what it still has, and who consumes from it."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+from amqp.exceptions import NotFound
+from celery import Celery
+
+from celery_taskq_beat.publisher.broker import Broker, redis_timeouts
+from celery_taskq_beat.publisher.line import Line
+from celery_taskq_beat.publisher.rabbitmq import RabbitBroker
+from celery_taskq_beat.publisher.redis import RedisBroker
+from celery_taskq_beat.rules.healing import Survey
+
+_SECONDS_TO_ANSWER = 1.0
+
+
+class Surveyor(Protocol):
+    """Each call raises `BrokerUnavailable` if it gets no answer."""
+
+    def survey(self, queues: Collection[str], guarded_workers: int) -> Survey: ...
+
+    def forgotten(self, receipts: Collection[str]) -> set[str]:
+        """Those that the broker has lost, along with the messages that they came with."""
+
+    def taken(self) -> set[str]:
+        """The fires whose messages a worker has taken, and that nothing brings back soon."""
+
+    def close(self) -> None: ...
+
+
+class BrokerSurveyor:
+    """On a connection of its own. Transports other than Redis and RabbitMQ tell it nothing."""
+
+    def __init__(self, app: Celery) -> None:
+        self._app = app
+        self._line = Line(app)
+
+    def survey(self, queues: Collection[str], guarded_workers: int) -> Survey:
+        with self._broker() as broker:
+            if isinstance(broker, RedisBroker):
+                return self._survey_redis(broker, queues, guarded_workers)
+            if not isinstance(broker, RabbitBroker):
+                return Survey(frozenset())
+            counts = {queue: _messages_and_consumers(broker, queue) for queue in queues}
+            return Survey(
+                frozenset(queue for queue, (messages, _) in counts.items() if not messages),
+                {queue: consumers for queue, (_, consumers) in counts.items()},
+            )
+
+    def forgotten(self, receipts: Collection[str]) -> set[str]:
+        with self._broker() as broker:
+            return broker.forgotten(receipts) if isinstance(broker, RedisBroker) else set()
+
+    def taken(self) -> set[str]:
+        with self._broker() as broker:
+            return broker.unacknowledged_fires() if isinstance(broker, RedisBroker) else set()
+
+    def close(self) -> None:
+        self._line.close()
+
+    @contextmanager
+    def _broker(self) -> Iterator[Broker]:
+        broker = self._line.open()
+        try:
+            yield broker
+        except Exception as error:
+            raise self._line.fail(error) from None
+        self._line.answered()
+
+    def _survey_redis(self, broker: RedisBroker, queues: Collection[str], guarded: int) -> Survey:
+        empty = frozenset(queue for queue in queues if broker.is_empty(queue))
+        if not self._app.conf.worker_enable_remote_control:
+            return Survey(empty, listeners=broker.count_polling_clients())
+        listeners = broker.count_listeners(self._app.control.mailbox)
+        answers = self._ask_for_queues(listeners) if listeners > guarded else None
+        return Survey(empty, listeners=listeners, answers=answers)
+
+    def _ask_for_queues(self, listeners: int) -> list[tuple[str, Collection[str]]]:
+        timeouts = redis_timeouts(self._app.conf.broker_transport_options)
+        with self._app.connection_for_write(transport_options=timeouts) as connection:
+            mailbox = self._app.control.mailbox(connection)
+            mailbox.producer_pool = None  # The app's own connections have no timeouts.
+            replies = mailbox.multi_call(
+                "active_queues", timeout=_SECONDS_TO_ANSWER, limit=listeners
+            )
+        return [
+            (name, [queue["name"] for queue in queues])
+            for reply in replies
+            for name, queues in reply.items()
+            if isinstance(queues, list)
+        ]
+
+
+def _messages_and_consumers(broker: RabbitBroker, queue: str) -> tuple[int, int]:
+    try:
+        _, messages, consumers = broker.channel.queue_declare(queue, passive=True)
+    except NotFound as error:
+        # A queue whose cluster node is down is "not found" too, and keeps its messages.
+        return (0 if " - no " in str(error) else 1), 0
+    return messages, consumers
