@@ -2,22 +2,21 @@
 
 import copy
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
-from zoneinfo import ZoneInfo
 
 from celery import beat, schedules
 
-from celery_taskq_beat.calls import name_of
+from celery_taskq_beat.calls import call_of
 from celery_taskq_beat.declarations.entries import entries_of, spec_of
 from celery_taskq_beat.declarations.registry import get_registered_crons
-from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.model import Call, Outgoing
 from celery_taskq_beat.publisher.failures import reason_of
 from celery_taskq_beat.rows import Identity
 from celery_taskq_beat.rules.cron import ALIASES
+from celery_taskq_beat.rules.zones import zone_named
 from celery_taskq_beat.spec import CronScheduleSpec
 
 logger = logging.getLogger(__name__)
@@ -118,18 +117,20 @@ class EntryHooks:
 
     @cached_property
     def _declared(self) -> dict[Identity, tuple[str, CronScheduleSpec]]:
-        return {(name_of(spec.actor), spec.name): (name, spec) for name, spec in self._specs()}
-
-    def _specs(self) -> Iterator[tuple[str, CronScheduleSpec]]:
         """Each with the name that hooks see, which for `beat_schedule` is the entry's key."""
         app = self._scheduler.app
-        for spec in get_registered_crons(app=app):
-            yield "-".join(filter(None, (name_of(spec.actor), spec.name))), spec
+        keyed: list[tuple[str, CronScheduleSpec]] = []
         for entry in entries_of(app, self._scheduler.data):
-            with suppress(InvalidInput):  # Beat has reported it, and it never fires.
-                spec = spec_of(entry)[0]
-                name_of(spec.actor)
-                yield entry.key, spec
+            with suppress(Exception):  # Beat has reported it, and it never fires.
+                keyed.append((entry.key, spec_of(entry)[0]))
+        keyed += [("", spec) for spec in get_registered_crons(app=app)]
+        found: dict[Identity, tuple[str, CronScheduleSpec]] = {}
+        for key, spec in keyed:
+            with suppress(Exception):
+                actor = call_of(app, spec.actor, may_be_remote=True).actor
+                name = key or "-".join(filter(None, (actor, spec.name)))
+                found.setdefault((actor, spec.name), (name, spec))
+        return found
 
 
 class _OtherTiming(schedules.BaseSchedule):
@@ -144,7 +145,7 @@ def _celery_schedule(spec: CronScheduleSpec) -> schedules.BaseSchedule:
         when = _from_text(spec.kind, spec.expression)
     if spec.timezone:
         when = copy.copy(when)
-        vars(when)["tz"] = ZoneInfo(spec.timezone)
+        vars(when)["tz"] = zone_named(spec.timezone)
     return when
 
 

@@ -124,9 +124,11 @@ class Overrides:
             send(call)
         if not _has_task(recorder):
             culprit = "The task's apply_async" if sent else "A hook on the scheduler"
-            holder = task_locks.holder_in(self._app.tasks.get(call.actor), next(iter(answers), 0))
+            answer = answers[0] if answers else None
+            holder = task_locks.holder_in(self._app.tasks.get(call.actor), answer)
             why = f": task {holder} has its lock" if holder else ""
-            raise Suppressed(f"{culprit} sent nothing{why}.")
+            cause = answer if isinstance(answer, Exception) else None
+            raise Suppressed(f"{culprit} sent nothing{why}.") from cause
         if call.canvas:
             return Call(call.actor, [], {}, {"headers": (sent or [call])[0].options["headers"]})
         assert recorder.publishes is not None
@@ -216,7 +218,10 @@ def _send_plain(app: Celery, call: Call, of_fire: Mapping[str, Any], producer: R
 def _as_call(actor: str, publishes: Sequence[tuple[Any, dict[str, Any]]]) -> Call:
     """Shapes them for the codec, which keeps queues and exchanges in an option's lists."""
     tasks = [(body, options) for body, options in publishes if "correlation_id" in options]
-    pairs = [[[name, value] for name, value in options.items()] for _, options in tasks]
+    pairs = [
+        [[name, value] for name, value in options.items() if name != "retry_policy"]
+        for _, options in tasks
+    ]
     options = {"publishes": pairs, "serializer": tasks[0][1].get("serializer")}
     return Call(actor, [body for body, _ in tasks], {}, options)
 

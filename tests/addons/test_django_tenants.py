@@ -16,10 +16,9 @@ from tenant_schemas_celery.app import CeleryApp
 
 from celery_taskq_beat import Actor
 
-settings = dict(app.conf.changes)
 app = CeleryApp("proj")
 app.config_from_object("django.conf:settings", namespace="CELERY")
-app.conf.update(settings)
+app.conf.update(BROKER)
 django.setup()
 
 @app.task(name="where", base=Actor)
@@ -80,7 +79,7 @@ def test_work_runs_in_the_tenant_that_made_it(project, broker, store_url):
         "DJANGO_SETTINGS_MODULE": "tenant_settings",
         "PYTHONPATH": f"{Path(__file__).with_name('tenant_site')}:{Path(__file__).parents[2]}",
     }
-    project.write(SOURCE, **broker.settings).python(SET_UP)
+    project.write(f"BROKER = {broker.settings!r}{SOURCE}").python(SET_UP)
     project.worker(wait=False)
     project.beat()
 
