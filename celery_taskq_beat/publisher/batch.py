@@ -17,12 +17,14 @@ from kombu.exceptions import OperationalError
 from celery_taskq_beat import values
 from celery_taskq_beat.errors import InvalidInput, StoreError
 from celery_taskq_beat.model import Outgoing
+from celery_taskq_beat.publisher.broker import Setbacks
 from celery_taskq_beat.publisher.composer import Around, Composer, run_eagerly, runs_eagerly
 from celery_taskq_beat.publisher.diversion import Diversion
 from celery_taskq_beat.publisher.failures import (
     BrokerUnavailable,
     HeldUp,
     HungUp,
+    Stoppage,
     outage_of,
     reason_of,
 )
@@ -43,7 +45,7 @@ class Published(NamedTuple):
 
     sent: list[Outgoing]  # confirmed by the broker
     refused: list[tuple[Outgoing, str]]  # will never be taken, and why
-    outage: BrokerUnavailable | None
+    outage: Stoppage | None
     delays: dict[str, datetime]  # by fire id, the eta of each sent message that has one
     suppressed: Sequence[tuple[Outgoing, str]] = ()  # an override or a hook sent nothing
     places: Mapping[str, Whereabouts] | None = None  # by fire id
@@ -56,7 +58,8 @@ class _Tally:
         self.composed: list[tuple[Outgoing, list[Parcel]]] = []
         self.refused: list[tuple[Outgoing, str]] = []
         self.suppressed: list[tuple[Outgoing, str]] = []
-        self.outage: BrokerUnavailable | None = None
+        self.outage: Stoppage | None = None
+        self.setbacks = Setbacks()
 
     def compose(
         self, parcels_of: Callable[[Outgoing], list[Parcel]], message: Outgoing
@@ -148,6 +151,8 @@ class Publisher:
                 messages = self._run_eagerly(messages, deadline, around, tally)
             while messages and time.monotonic() <= deadline:
                 messages = self._send(messages, deadline, around, tally)
+            if tally.setbacks.held_up:
+                raise tally.setbacks.held_up
         except HeldUp as outage:
             tally.outage = outage
             self._line.close()  # If the broker is down after all, the next `connect` says so.
@@ -171,7 +176,7 @@ class Publisher:
         self._diversion = self._diversion or Diversion(self._app)
         recorder = recorder_for(self._app, broker.channel)
         composer = Composer(self._app, recorder, self._diversion, around)
-        broker.begin(deadline)
+        broker.begin(deadline, tally.setbacks)
         buffered, flush_at, now = 0, 0.0, time.monotonic()
         overridden = {each.fire.id for each in messages if tally.overrides.concern(each)}
         messages = sorted(messages, key=lambda m: (self._slowness(m), m.fire.id in overridden))

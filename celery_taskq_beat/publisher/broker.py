@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from kombu import Connection
@@ -21,6 +22,18 @@ SUSPECT_COPY = 3
 UNROUTABLE = "No queue is bound to the exchange {0.exchange!r} for the key {0.routing_key!r}."
 
 
+@dataclass
+class Setbacks:
+    """What has gone wrong for some fires of a batch. It outlasts a connection that is closed."""
+
+    # By `id`, each queue or exchange that could not be declared, and the refusal if there was one.
+    undeclared: dict[int, tuple[Any, str | None]] = field(default_factory=dict)
+    held_up: HeldUp | None = None  # why a fire that was not refused has to wait
+
+    def hold_up(self, what: str, error: Exception) -> None:
+        self.held_up = HeldUp(*outage_of(what, error).args)
+
+
 class Broker:
     """One open connection. Its methods mark parcels confirmed or refused, and raise on an outage.
 
@@ -32,16 +45,17 @@ class Broker:
 
     def __init__(self, connection: Connection) -> None:
         self.channel = connection.channel()
+        self._connection_errors = connection.connection_errors
         self._declared: set[int] = set()
         self._declared_in_batch: set[int] = set()
         self._deadline = 0.0
-        self._held_up: HeldUp | None = None
+        self._setbacks = Setbacks()
 
     def check(self, is_idle: bool) -> None:
         """Raises unless the broker would take messages. Only an idle one is worth a round trip."""
 
-    def begin(self, deadline: float) -> None:
-        self._deadline = deadline
+    def begin(self, deadline: float, setbacks: Setbacks) -> None:
+        self._deadline, self._setbacks = deadline, setbacks
         self._declared_in_batch.clear()
 
     def add(self, parcels: list[Parcel], copy: int) -> None:
@@ -50,6 +64,8 @@ class Broker:
         for parcel in parcels:
             if self._is_late():
                 return
+            if parcel.refusal:
+                continue
             try:
                 if isinstance(parcel.message, dict):
                     dumps(parcel.message)  # the filesystem transport would leave an empty file
@@ -58,9 +74,11 @@ class Broker:
                 parcel.refusal = malformed(error)
                 return
             except Exception as error:
-                if copy < SUSPECT_COPY:
-                    raise
-                self._held_up = HeldUp(*outage_of("The transport, for one message,", error).args)
+                parcel.refusal = self._refusal_of(error)
+                if not parcel.refusal:
+                    if copy < SUSPECT_COPY:
+                        raise
+                    self._setbacks.hold_up("The transport for one message", error)
                 return
             parcel.is_confirmed = True
 
@@ -69,8 +87,6 @@ class Broker:
 
     def finish(self) -> None:
         self.flush()
-        if self._held_up:
-            raise self._held_up
 
     def _is_late(self) -> bool:
         return time.monotonic() > self._deadline
@@ -85,11 +101,25 @@ class Broker:
                 if key not in self._declared or self._may_have_vanished(entity, parcel):
                     if self._is_late():
                         return False
-                    if not self._declare(entity, parcel) and parcel.is_task:
+                    if not self._try_declaring(entity, parcel) and parcel.is_task:
                         return False
                     self._declared.add(key)
                     self._declared_in_batch.add(key)
         return True
+
+    def _try_declaring(self, entity: Any, parcel: Parcel) -> bool:
+        """What fails is tried once a batch, since a failure may cost a new connection."""
+        undeclared = self._setbacks.undeclared
+        if id(entity) in undeclared:
+            _, parcel.refusal = undeclared[id(entity)]
+            return False
+        is_declared = False
+        try:
+            is_declared = self._declare(entity, parcel)
+        finally:
+            if not is_declared:
+                undeclared[id(entity)] = entity, parcel.refusal
+        return is_declared
 
     def _may_have_vanished(self, entity: Any, parcel: Parcel) -> bool:
         """A virtual transport makes a queue as it writes to it, but never a binding."""
@@ -101,13 +131,28 @@ class Broker:
         except (NotEquivalentError, *MALFORMED) as error:
             parcel.refusal = reason_of(error)
             return False
-        except KeyError:
-            exchange = getattr(entity, "exchange", entity)
-            if not exchange or exchange.type in self.channel.exchange_types:
-                raise
-            parcel.refusal = f"This broker has no exchanges of the type {exchange.type!r}."
+        except Exception as error:
+            parcel.refusal = self._refusal_of(error) or self._unknown_exchange(entity)
+            if not parcel.refusal:
+                if self._is_outage(error):
+                    raise
+                self._setbacks.hold_up(f"The queue {entity.name!r}", error)
             return False
         return True
+
+    def _refusal_of(self, error: Exception) -> str | None:
+        """The reason, if the error says that trying again would not help."""
+        return None
+
+    def _is_outage(self, error: Exception) -> bool:
+        """Whether a declaration's error surely concerns every queue."""
+        return isinstance(error, self._connection_errors)
+
+    def _unknown_exchange(self, entity: Any) -> str | None:
+        exchange = getattr(entity, "exchange", entity)
+        if not exchange or exchange.type in self.channel.exchange_types:
+            return None
+        return f"This broker has no exchanges of the type {exchange.type!r}."
 
 
 def redis_timeouts(given: Mapping[str, Any]) -> dict[str, Any]:

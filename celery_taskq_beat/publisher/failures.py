@@ -6,11 +6,15 @@ import traceback
 from kombu import Connection
 from kombu.exceptions import EncodeError
 
-from celery_taskq_beat.errors import TaskqError
+from celery_taskq_beat.errors import InternalError, TaskqError
 from celery_taskq_beat.values import printable
 
 _CREDENTIALS = re.compile(r"(://[^:/\s]*:)\S+@")
 _QUOTABLE = ("celery.", "kombu.", "celery_taskq_beat.publisher.")
+# No server causes the first kind, wherever it is raised. Libraries use the second kind to reject
+# a bad address or answer, so it is a fault in code only when this package raises it.
+_ALWAYS_FAULTS = (AttributeError, TypeError, NameError, AssertionError)
+_FAULTS_HERE = (LookupError, ValueError, ArithmeticError)
 
 
 class BrokerUnavailable(TaskqError):
@@ -25,13 +29,28 @@ class HungUp(Exception):
     """The broker refused a message by closing the connection, with nothing else in flight."""
 
 
-def outage_of(what: str, error: Exception) -> BrokerUnavailable:
+# What stops messages that may go later: an outage, or a fault in code.
+Stoppage = BrokerUnavailable | InternalError
+
+
+def outage_of(what: str, error: Exception) -> Stoppage:
+    """Says that `what` is unavailable, unless the error shows a fault in code."""
     cause = _CREDENTIALS.sub(r"\1**@", f"{type(error).__name__}: {error}")
+    module, place = _origin_of(error)
+    is_ours = module.startswith("celery_taskq_beat.")
+    if isinstance(error, _ALWAYS_FAULTS) or (is_ours and isinstance(error, _FAULTS_HERE)):
+        return InternalError(
+            printable(
+                f"An error in code, not an outage, stopped the use of {what[0].lower()}{what[1:]}: "
+                f"{cause}, in {place}. "
+                "Unless a broker setting has the wrong type, report it to celery-taskq-beat."
+            )
+        )
     return BrokerUnavailable(printable(f"{what} is unavailable ({cause})."))
 
 
-def broker_outage(connection: Connection, error: Exception) -> BrokerUnavailable:
-    if isinstance(error, BrokerUnavailable):
+def broker_outage(connection: Connection, error: Exception) -> Stoppage:
+    if isinstance(error, Stoppage):
         return error
     try:
         address = connection.as_uri().partition("?")[0]
@@ -48,8 +67,17 @@ def reason_of(error: Exception) -> str:
     """Only Celery's and kombu's own texts are quoted: any other may hold an argument."""
     if isinstance(error, EncodeError):
         return "EncodeError: the task's serializer cannot carry its arguments or options."
-    frame, line = list(traceback.walk_tb(error.__traceback__))[-1]
-    module = str(frame.f_globals.get("__name__"))
+    module, place = _origin_of(error)
     if module.startswith(_QUOTABLE) or isinstance(error, TaskqError):
         return printable(f"{type(error).__name__}: {error}")
-    return f"{type(error).__name__} in {module}.{frame.f_code.co_qualname}, line {line}."
+    return f"{type(error).__name__} in {place}."
+
+
+def _origin_of(error: Exception) -> tuple[str, str]:
+    """The module that raised an error, and the place in full."""
+    frames = list(traceback.walk_tb(error.__traceback__))
+    if not frames:
+        return "", "an unknown place"
+    frame, line = frames[-1]
+    module = str(frame.f_globals.get("__name__"))
+    return module, f"{module}.{frame.f_code.co_qualname}, line {line}"

@@ -9,9 +9,15 @@ from celery import Celery
 from kombu import Connection
 
 from celery_taskq_beat.publisher.broker import TIMEOUT, Broker, redis_timeouts
-from celery_taskq_beat.publisher.failures import BrokerUnavailable, broker_outage, outage_of
+from celery_taskq_beat.publisher.failures import (
+    BrokerUnavailable,
+    Stoppage,
+    broker_outage,
+    outage_of,
+)
 from celery_taskq_beat.publisher.rabbitmq import RabbitBroker
 from celery_taskq_beat.publisher.redis import RedisBroker
+from celery_taskq_beat.publisher.sqs import SqsBroker
 
 _IDLE_AFTER = 0.5  # seconds
 
@@ -45,7 +51,7 @@ class Line:
     def answered(self) -> None:
         self._answered_at = time.monotonic()
 
-    def fail(self, error: Exception) -> BrokerUnavailable:
+    def fail(self, error: Exception) -> Stoppage:
         outage = broker_outage(self._connection, error)
         # A blocked connection says when it is free again. A new one would take a copy of each
         # message, and block in its turn.
@@ -90,4 +96,6 @@ class Line:
             return RabbitBroker(connection)
         if transport.driver_type == "redis":
             return RedisBroker(connection)
+        if transport.driver_type == "sqs":
+            return SqsBroker(connection)
         return Broker(connection)

@@ -10,7 +10,7 @@ from amqp.method_framing import frame_writer
 from amqp.serialization import dumps
 from kombu import Connection
 
-from celery_taskq_beat.publisher.broker import SUSPECT_COPY, TIMEOUT, UNROUTABLE, Broker
+from celery_taskq_beat.publisher.broker import SUSPECT_COPY, TIMEOUT, UNROUTABLE, Broker, Setbacks
 from celery_taskq_beat.publisher.failures import HungUp, malformed, reason_of
 from celery_taskq_beat.publisher.recorder import Parcel
 from celery_taskq_beat.rules.healing import Whereabouts
@@ -18,6 +18,12 @@ from celery_taskq_beat.values import printable
 
 _SURELY_SMALL = 4096  # bytes
 _METHOD_FRAME = 1
+_NOT_FOUND = 404
+# With these codes RabbitMQ answers a declaration by closing the whole connection.
+_UNSUPPORTED = (503, 540)  # such as an unknown type of exchange
+_INTERNAL_ERROR = (
+    541  # a feature that is switched off, such as transient queues; or a passing fault
+)
 
 
 class RabbitBroker(Broker):
@@ -58,8 +64,8 @@ class RabbitBroker(Broker):
         if is_idle:
             self._side_channel.basic_qos(0, 0, False)
 
-    def begin(self, deadline: float) -> None:
-        super().begin(deadline)
+    def begin(self, deadline: float, setbacks: Setbacks) -> None:
+        super().begin(deadline, setbacks)
         self._buffer.clear()
         self._unconfirmed.clear()
         self._returned.clear()
@@ -114,7 +120,7 @@ class RabbitBroker(Broker):
     def _send_alone(self, parcel: Parcel, frames: bytes) -> None:
         self._buffer.append((parcel, frames))
         error = self._confirm()
-        if error and error.reply_code == 404 and self._declare_for([parcel]):
+        if error and error.reply_code == _NOT_FOUND and self._declare_for([parcel]):
             self._buffer.append((parcel, frames))
             error = self._confirm()
         if error:
@@ -181,14 +187,19 @@ class RabbitBroker(Broker):
             entity.declare(channel=self._side_channel)
         except ChannelError as error:
             # A queue whose cluster node is down is "not found" too, but will be back.
-            if error.reply_code != 404 or " - no " in str(error):
+            if error.reply_code == _NOT_FOUND and " - no " not in str(error):
+                self._setbacks.hold_up(f"The queue {entity.name!r}", error)
+            else:
                 parcel.refusal = _refusal(error)
             return False
         except AMQPError as error:
-            if error.reply_code in (503, 540):  # such as an unknown type of exchange
+            if error.reply_code not in (*_UNSUPPORTED, _INTERNAL_ERROR):
+                raise
+            if error.reply_code in _UNSUPPORTED or "Feature `" in str(error):
                 parcel.refusal = _refusal(error)
-                raise HungUp(parcel.refusal) from None
-            raise
+            else:
+                self._setbacks.hold_up(f"The queue {entity.name!r}", error)
+            raise HungUp from None
         except OSError:
             raise
         except Exception as error:

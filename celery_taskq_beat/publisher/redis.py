@@ -13,7 +13,7 @@ from kombu import Connection, Producer
 from kombu.pidbox import Mailbox
 
 from celery_taskq_beat.headers import FIRE
-from celery_taskq_beat.publisher.broker import MALFORMED, UNROUTABLE, Broker
+from celery_taskq_beat.publisher.broker import MALFORMED, UNROUTABLE, Broker, Setbacks
 from celery_taskq_beat.publisher.failures import malformed
 from celery_taskq_beat.publisher.recorder import Parcel
 from celery_taskq_beat.rules.healing import Whereabouts
@@ -91,8 +91,8 @@ class RedisBroker(Broker):
                 if "permission" not in str(error) and "unknown command" not in str(error):
                     raise
 
-    def begin(self, deadline: float) -> None:
-        super().begin(deadline)
+    def begin(self, deadline: float, setbacks: Setbacks) -> None:
+        super().begin(deadline, setbacks)
         self._bindings.cache_clear()
         state = self.channel.state
         if state.bindings:  # kombu writes no binding that it remembers, even if Redis has lost it
@@ -155,7 +155,7 @@ class RedisBroker(Broker):
         outage = None
         for (owners, _, _), reply in zip(merged, replies, strict=True):
             if isinstance(reply, Exception):
-                refusal = _refusal(reply)
+                refusal = self._refusal_of(reply)
                 outage = outage if refusal else reply
                 for parcel in owners:
                     parcel.is_confirmed, parcel.refusal = False, refusal
@@ -214,16 +214,12 @@ class RedisBroker(Broker):
 
     def _declare(self, entity: Any, parcel: Parcel) -> bool:
         self._bindings.cache_clear()
-        try:
-            return super()._declare(entity, parcel)
-        except self.channel.ResponseError as error:
-            parcel.refusal = _refusal(error)
-            if not parcel.refusal:
-                raise
-            return False
+        return super()._declare(entity, parcel)
 
+    def _refusal_of(self, error: Exception) -> str | None:
+        text = str(error)
+        is_refusal = any(sign in text for sign in _REFUSALS)
+        return printable(f"Redis refused the queue: {text}") if is_refusal else None
 
-def _refusal(error: Exception) -> str | None:
-    text = str(error)
-    is_refusal = any(sign in text for sign in _REFUSALS)
-    return printable(f"Redis refused the queue: {text}") if is_refusal else None
+    def _is_outage(self, error: Exception) -> bool:
+        return True
