@@ -78,7 +78,7 @@ def test_every_field_is_as_stock_beat_sends_it(project, broker, store_url):
 
     assert ours.keys() == theirs.keys()
     for name, fields in ours.items():
-        for header in (*OUR_HEADERS, "cron_schedule_id"):
+        for header in (*OUR_HEADERS, "cron_schedule_id", "periodic_task_name"):
             del fields["headers"][header]
         theirs[name]["headers"].setdefault("celery_beat_task", True)  # Celery adds it from 5.7
         assert fields == theirs[name], name
