@@ -57,7 +57,7 @@ class StoreDamaged(StoreNotReady):
 
 
 class InternalError(TaskqError):
-    """The database is up, and refused a statement of this package as wrong. It is no outage."""
+    """A fault in code, such as a statement that the database refuses as wrong. It is no outage."""
 
 
 class Refused(TaskqError):
