@@ -175,6 +175,18 @@ def test_resend(beat):
             resend(fire_id)
 
 
+def test_an_unstarted_fire_is_resent_as_its_next_copy(beat, tasks):
+    schedule_once(tasks.note.s(1).set(countdown=600), run_in=0, idempotency_key="charge")
+    (first,) = beat.tick()
+    beat.clock.advance(100)
+    assert resend(first.id).id == first.id
+    (second,) = beat.tick()
+    assert (second.task_id, second.message.copy) == (first.task_id, 2)
+    assert second.options["countdown"] == 500
+    beat.run(second, first)
+    assert len(tasks.ran) == 1
+
+
 def test_canvases(app, beat, tasks):
     beat.inline = True
     schedule_once(chain(tasks.note.s(1), tasks.other.si(2)), run_in=0)

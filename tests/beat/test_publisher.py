@@ -61,7 +61,7 @@ def test_a_large_batch_arrives_in_order_in_few_round_trips(app, broker, publishe
     app.conf.broker_transport_options["confirm_publish"] = True
     add_job(app)
     messages = [outgoing(n) for n in range(1200)]
-    assert publish(publisher, *messages) == (messages, [], None, {}, [])
+    assert publish(publisher, *messages)[:5] == (messages, [], None, {}, [])
     assert traffic.count(False) < 150
     received = broker.drain()
     assert [each.headers["id"] for each in received] == task_ids(messages)
@@ -153,7 +153,7 @@ def test_a_nacked_message_is_left_for_later(broker, publisher):
     arguments = {"x-max-length": 2, "x-overflow": "reject-publish"}
     queue = Queue(broker.queue("full"), queue_arguments=arguments)
     messages, other = [outgoing(queue=queue) for _ in range(5)], outgoing()
-    assert publish(publisher, *messages, other) == ([*messages[:2], other], [], None, {}, [])
+    assert publish(publisher, *messages, other)[:5] == ([*messages[:2], other], [], None, {}, [])
 
 
 @on_redis
@@ -179,7 +179,7 @@ def test_a_deleted_queue_swallows_nothing(app, broker, publisher, kind, with_exc
         if with_exchange:
             channel.exchange_delete(name)
     messages = [outgoing(queue=name if n % 2 else None) for n in range(8)]
-    assert publish(publisher, *messages) == (messages, [], None, {}, [])
+    assert publish(publisher, *messages)[:5] == (messages, [], None, {}, [])
     assert sorted(arrived(broker, "other")) == sorted(task_ids(messages[1::2]))
     assert arrived(broker) == task_ids(messages[::2])
 
@@ -196,7 +196,7 @@ def test_a_broadcast_needs_no_listener(app, broker, publisher):
     with channel_of(app) as channel:
         Exchange(name, "fanout").declare(channel=channel)
     message = outgoing(queue=Broadcast(name))
-    assert publish(publisher, message) == ([message], [], None, {}, [])
+    assert publish(publisher, message)[:5] == ([message], [], None, {}, [])
 
 
 @pytest.mark.parametrize("protocol", [1, 2])
@@ -226,12 +226,12 @@ def test_task_sent_events_arrive(app, publisher):
 
 
 def test_nothing_is_written_after_the_deadline(broker, publisher):
-    assert publish(publisher, outgoing(), within=-1) == ([], [], None, {}, [])
+    assert publish(publisher, outgoing(), within=-1)[:5] == ([], [], None, {}, [])
     publish(publisher, outgoing())
     broker.drain()
     frozen = slow(lambda message: 1.1 * bool(message.call.args))
     result = publish(publisher, outgoing(), outgoing(1), outgoing(), within=1, around=frozen)
-    assert result == ([], [], None, {}, [])
+    assert result[:5] == ([], [], None, {}, [])
     later = outgoing()
     assert publish(publisher, later).sent == [later]
     assert arrived(broker) == task_ids([later])
@@ -263,7 +263,7 @@ def test_a_forked_child_leaves_the_parents_connection_alone(broker, publisher):
         finally:
             os._exit(0)
     os.waitpid(pid, 0)
-    assert publish(publisher, after) == ([after], [], None, {}, [])
+    assert publish(publisher, after)[:5] == ([after], [], None, {}, [])
     assert arrived(broker) == task_ids([before, childs, after])
 
 
@@ -278,7 +278,7 @@ def test_no_message_goes_through_the_apps_pool(app, publisher, broker):
     app._acquire_producer = None
     canvases = [job.s() | job.s(), group(job.s(), job.s()), chord([job.s(), job.s()], job.s())]
     messages = [outgoing(actor="forgetful"), *(outgoing(canvas=each) for each in canvases)]
-    assert publish(publisher, *messages) == (messages, [], None, {}, [])
+    assert publish(publisher, *messages)[:5] == (messages, [], None, {}, [])
     assert len(broker.drain()) == 1 + 1 + 2 + 2
 
 
@@ -369,6 +369,6 @@ def test_eager_tasks_run_here_and_need_no_broker(app):
 
     publisher, message = Publisher(app), outgoing(5)
     publisher.connect()
-    assert publish(publisher, message) == ([message], [], None, {}, [])
+    assert publish(publisher, message)[:5] == ([message], [], None, {}, [])
     assert runs == [(5, message.fire.task_id, message.fire.id)]
     assert publish(publisher, outgoing(actor="remote")).outage

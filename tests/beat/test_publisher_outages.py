@@ -44,7 +44,7 @@ def is_outage(publisher, *messages, **options):
 
 def works(publisher):
     message = outgoing()
-    assert publish(publisher, message) == ([message], [], None, {}, [])
+    assert publish(publisher, message)[:5] == ([message], [], None, {}, [])
     return message.fire.task_id
 
 
