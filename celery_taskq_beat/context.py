@@ -2,8 +2,9 @@
 
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from importlib import import_module
 from typing import Any, NamedTuple
 
 from celery import Celery
@@ -103,7 +104,20 @@ def not_the_senders(app: Celery, call: Call) -> Call:
     """A run-now or a resend runs where beat would run it, not in the tenant of whoever asks."""
     if not _has_tenants(app):
         return call
-    return added(call, {_SCHEMA: sys.modules["django_tenants.utils"].get_public_schema_name()})
+    return added(call, {_SCHEMA: _tenant_tools().get_public_schema_name()})
+
+
+def tenant_of(app: Celery, call: Call) -> AbstractContextManager[None]:
+    """Has factories, overrides and routers work in the caller's tenant, as after `.delay()`."""
+    headers = call.options.get("headers") or {}
+    if _SCHEMA in headers.get(CONTEXT, ()) and _SCHEMA in headers and _has_tenants(app):
+        entered: AbstractContextManager[None] = _tenant_tools().schema_context(headers[_SCHEMA])
+        return entered
+    return nullcontext()
+
+
+def _tenant_tools() -> Any:
+    return import_module("django_tenants.utils")
 
 
 def _on_each_task(node: Any, context: Mapping[str, Any]) -> Any:

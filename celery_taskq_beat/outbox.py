@@ -53,7 +53,7 @@ class Outbox:
             for message, reason in published.refused
         ]
         report.events += [
-            about_fire("cron fire suppressed", message.fire, reason=reason)
+            about_fire("cron fire suppressed", message.fire, reason=str(reason))
             for message, reason in published.suppressed
         ]
         return published
@@ -97,3 +97,6 @@ def send_now(runtime: Runtime, message: Outgoing, leased_at: float) -> None:
     outbox.reporter.emit(report)
     for _, reason in published.refused:
         raise InvalidInput(f"{message.fire.actor!r} cannot be sent: {reason}")
+    for _, choice in published.suppressed:
+        if message.fire.source == "call" and message.copy == 1 and choice.__cause__:
+            raise choice.__cause__  # such as `AlreadyQueued`, which callers of `.delay()` expect

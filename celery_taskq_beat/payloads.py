@@ -11,7 +11,7 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Any, ClassVar
 
-from celery_taskq_beat import values
+from celery_taskq_beat import context, values
 from celery_taskq_beat.declarations.collect import with_lazy_values
 from celery_taskq_beat.errors import FactoryFailed, InvalidInput
 from celery_taskq_beat.model import Call
@@ -82,7 +82,8 @@ class FactoryCall:
             raise self.failure(
                 f"cannot be imported: {values.cause(error)}", FactoryMissing
             ) from None
-        result = factory(slot=self._slot) if _takes_slot(factory) else factory()
+        with context.tenant_of(self._runtime.app, call):
+            result = factory(slot=self._slot) if _takes_slot(factory) else factory()
         if inspect.isawaitable(result):
             self._awaited = _Awaited(result)
             result = self._awaited.result.result()

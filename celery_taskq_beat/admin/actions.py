@@ -49,17 +49,22 @@ def run(context: Context, schedule_id: int) -> Done:
     # A fire that fails gives its key back, and it may do so between two clicks.
     fire = next((fire for fire in handle.history(_RECENT) if fire.idempotency_key == key), None)
     fire = fire or handle.run_now(force=_is_forced(context), idempotency_key=key)
+    if fire.state == "suppressed":
+        return _done(handle, f"Nothing was sent. {fire.error}")
     waiting = " The broker has not taken it yet; a beat will send it." * (fire.state == "unsent")
     return _done(handle, f"Fired as task {fire.task_id}.{waiting}")
 
 
 def resend(context: Context, fire_id: str) -> Done:
     try:
-        new_id = fires.resend(fire_id, force=_is_forced(context), app=context.app).id
+        new = fires.resend(fire_id, force=_is_forced(context), app=context.app)
     except TaskqError:
         if resent_as := fires.get_fire(fire_id, app=context.app).resent_as:
             return Done(f"/fires/{resent_as}", "Resent already, as this fire.")
         raise
+    new_id = new.id
+    if new.state == "suppressed":
+        return Done(f"/fires/{new_id}", f"Nothing was sent. {new.error}")
     if new_id == fire_id:
         return Done(f"/fires/{new_id}", "Resent as its next copy, under the same task id.")
     return Done(f"/fires/{new_id}", "Resent as this fire, with the same slot and arguments.")

@@ -51,7 +51,7 @@ class Actor(Task, metaclass=_KeepsAppTaskClass):
             admitted := self._admit(args, kwargs, task_id, identity_key, options)
         ):
             return admitted
-        result = super().apply_async(args, kwargs, task_id, **options)
+        result = super().apply_async(args, kwargs, task_id=task_id, **options)
         if result is not None:
             result.was_existing = False
         return result

@@ -60,6 +60,8 @@ def _report(fire: Fire, as_json: bool) -> None:
     label = schedule_label(fire.actor, fire.name)
     if as_json:
         print_json(fire)
+    elif fire.state == "suppressed":
+        say(f"Fire {fire.id} of {label} was suppressed. {fire.error}")
     elif fire.state == "unsent":
         say(f"Stored fire {fire.id} of {label}. It is not in the broker yet; a beat will send it.")
     else:

@@ -47,7 +47,7 @@ class Published(NamedTuple):
     refused: list[tuple[Outgoing, str]]  # will never be taken, and why
     outage: Stoppage | None
     delays: dict[str, datetime]  # by fire id, the eta of each sent message that has one
-    suppressed: Sequence[tuple[Outgoing, str]] = ()  # an override or a hook sent nothing
+    suppressed: Sequence[tuple[Outgoing, Suppressed]] = ()  # an override or a hook sent nothing
     places: Mapping[str, Whereabouts] | None = None  # by fire id
 
 
@@ -57,7 +57,7 @@ class _Tally:
         self.ready: dict[str, list[Parcel]] = {}  # by fire id, what was composed ahead of its turn
         self.composed: list[tuple[Outgoing, list[Parcel]]] = []
         self.refused: list[tuple[Outgoing, str]] = []
-        self.suppressed: list[tuple[Outgoing, str]] = []
+        self.suppressed: list[tuple[Outgoing, Suppressed]] = []
         self.outage: Stoppage | None = None
         self.setbacks = Setbacks()
 
@@ -67,7 +67,7 @@ class _Tally:
         try:
             parcels = parcels_of(message)
         except Suppressed as choice:
-            self.suppressed.append((message, str(choice)))
+            self.suppressed.append((message, choice))
         except BrokerUnavailable as outage:
             self.outage = HeldUp(*outage.args)
         except OperationalError as error:  # an override has used a connection of its own

@@ -8,7 +8,7 @@ from typing import Any
 from celery import Celery
 from celery.backends.rpc import RPCBackend
 
-from celery_taskq_beat import canvas
+from celery_taskq_beat import canvas, context
 from celery_taskq_beat.headers import CONTEXT, PERIODIC_NAME, headers_of
 from celery_taskq_beat.model import Call, Outgoing
 from celery_taskq_beat.publisher.diversion import Diversion
@@ -56,7 +56,11 @@ class Composer:
     def recording(self, message: Outgoing) -> Iterator[dict[str, Any]]:
         """Gives the fire's headers. What is published inside ends up in `recorder.parcels`."""
         self.recorder.parcels = []
-        with _headed(message, self._around) as headers, self._diversion.to(self.recorder):
+        with (
+            _headed(message, self._around) as headers,
+            context.tenant_of(self._app, message.call),
+            self._diversion.to(self.recorder),
+        ):
             yield headers
         if self._has_reply_queue:
             self._declare_reply_queue(message)

@@ -25,6 +25,9 @@ django.setup()
 def where(label):
     record(label=label, schema=connection.schema_name)
 
+def factory():
+    return {"label": f"made in {connection.schema_name}"}
+
 app.conf.beat_schedule = {"yearly": {"task": "where", "schedule": 3e7, "args": ["declared"]}}
 """
 SET_UP = """
@@ -59,6 +62,7 @@ with schema_context("acme"):
     with transaction.atomic():
         schedule_once(where, "in a transaction", run_in=0, connection=connection)
     handle = create_schedule(where, 1, name="acme-sync", args=["unedited"], enabled=False)
+    create_schedule(where, 1, name="made", payload_factory=factory, max_runs=1)
     get_schedule(where, "yearly").run_now()
     app.conf.broker_write_url = "redis+socket:///no/such/socket"  # so that beat must send it
     app._taskq_runtime.idle_publishers.clear()
@@ -86,7 +90,8 @@ def test_work_runs_in_the_tenant_that_made_it(project, broker, store_url):
     assert "Beat will send fire" in project.python(STORE).stderr
 
     in_acme = ("aio", "once", "first", "second", "in a transaction", "call", "schedule")
-    assert {run.label: run.schema for run in project.wait_for_runs(10)} == {
+    in_acme += ("made in acme",)
+    assert {run.label: run.schema for run in project.wait_for_runs(11)} == {
         **dict.fromkeys(in_acme, "acme"),
         "own": "globex",
         "public": "public",
@@ -99,5 +104,5 @@ def test_work_runs_in_the_tenant_that_made_it(project, broker, store_url):
 
     assert rows("SELECT schemaname FROM pg_tables WHERE tablename = 'taskq_once'") == ["public"]
     named = "SELECT periodic_task_name FROM django_celery_results_taskresult"
-    names = wait_until(lambda: len(found := rows(named)) == 10 and found, "all results")
-    assert sorted(filter(None, names)) == ["acme-sync", "yearly"]
+    names = wait_until(lambda: len(found := rows(named)) == 11 and found, "all results")
+    assert sorted(filter(None, names)) == ["acme-sync", "made", "yearly"]

@@ -14,7 +14,7 @@ from tests.support.marks import on_redis, on_sqlite
 from tests.support.publishing import add_job
 from tests.support.waiting import wait_until
 
-pytestmark = [on_redis, on_sqlite]
+pytestmark = on_sqlite
 
 
 @pytest.fixture
@@ -80,6 +80,7 @@ def test_a_hook_runs_once_however_many_copies_go_out(app, start, patch, broker, 
     assert seen == ["due"]
 
 
+@on_redis
 def test_hooks_see_declared_schedules_as_celery_would_describe_them(app, start, patch):
     seen = {}
     patch(lambda entry, send: (seen.update({entry.name: entry.schedule}), send()))
@@ -107,6 +108,7 @@ def test_hooks_see_declared_schedules_as_celery_would_describe_them(app, start, 
         assert not isinstance(seen[name], schedules.crontab | schedules.schedule)
 
 
+@on_redis
 def test_a_hook_that_passes_nothing_on_suppresses_the_fire(start, patch, broker):
     patch(lambda entry, send: None)
     [fire] = settle(start())
@@ -115,6 +117,7 @@ def test_a_hook_that_passes_nothing_on_suppresses_the_fire(start, patch, broker)
 
 
 @pytest.mark.parametrize("sends_first", [False, True])
+@on_redis
 def test_a_broken_hook_costs_no_fire(start, patch, broker, caplog, sends_first):
     patch(lambda entry, send: (sends_first and send(), 1 / 0))
     [fire] = settle(start())
@@ -122,6 +125,7 @@ def test_a_broken_hook_costs_no_fire(start, patch, broker, caplog, sends_first):
     assert "A hook on the scheduler failed for 'due': ZeroDivisionError" in caplog.text
 
 
+@on_redis
 def test_a_message_that_celery_refuses_fails_its_fire(app, start, patch, caplog):
     patch(lambda entry, send: send())
     app.conf.beat_schedule["due"]["args"] = ["secret"] * 3
@@ -130,6 +134,7 @@ def test_a_message_that_celery_refuses_fails_its_fire(app, start, patch, caplog)
     assert "secret" not in caplog.text
 
 
+@on_redis
 def test_a_hook_may_send_an_entry_many_times(start, patch, broker):
     def hook(entry, send):
         for entry.args in (["acme"], ["globex"]):
@@ -143,6 +148,7 @@ def test_a_hook_may_send_an_entry_many_times(start, patch, broker):
     assert "taskq_fire" not in second.headers
 
 
+@on_redis
 def test_a_subclass_is_called_or_told_that_it_is_not(start, broker, caplog):
     class Mixin:
         def reserve(self, entry): ...
@@ -160,6 +166,7 @@ def test_a_subclass_is_called_or_told_that_it_is_not(start, broker, caplog):
     assert [message.payload[1] for message in broker.drain()] == [{"c": 3}]
 
 
+@on_redis
 def test_without_hooks_nothing_more_is_stored(app, start, caplog):
     settle(start())
     assert manual.run_sql(app, fires.select().with_only_columns(fires.c.first_send)) == [(None,)]

@@ -10,12 +10,12 @@ import pytest
 import redis
 from celery import Task, chain
 from celery.signals import before_task_publish
-from celery_once import QueueOnce
+from celery_once import AlreadyQueued, QueueOnce
 from celery_singleton import Singleton
 from cryptography.fernet import Fernet
 from kombu import Exchange, Queue
 
-from celery_taskq_beat import create_schedule, list_fires, resend, schedule_once
+from celery_taskq_beat import Actor, create_schedule, list_fires, resend, schedule_once
 from celery_taskq_beat.api.maintenance import reseal
 from celery_taskq_beat.beat.tick import Beat
 from celery_taskq_beat.publisher import BrokerUnavailable, Publisher
@@ -198,7 +198,7 @@ def test_a_later_copy_takes_no_lock_that_nothing_would_free(site, kind):
     schedule_once(site.task(**KINDS[kind]).s("acme").set(expires=5), run_in=0)
     site.run_for(1)
     [first] = site.work()
-    manual.run_sql(site.app, fires.update().values(state="unsent", sender=None))
+    manual.run_sql(site.app, fires.update().values(state="unsent", sender=None, sent_at=None))
 
     site.run_for(12)
 
@@ -314,6 +314,35 @@ def test_a_burst_of_locked_tasks_shares_its_writes(site):
 
     assert states() == ["sent"] * 150
     assert len(seen) < 150
+
+
+@on_sqlite
+def test_callers_are_told_of_a_lock(site, migrated_url):
+    class Both(Actor, QueueOnce): ...
+
+    site.app.conf.taskq_url = migrated_url
+    Runtime(site.app).install()
+    job = site.task(base=Both)
+    job.delay("acme")
+
+    with pytest.raises(AlreadyQueued):
+        job.delay("acme")
+    assert create_schedule(job, 60, args=["acme"]).run_now().state == "suppressed"
+
+    assert states() == ["sent", "suppressed", "suppressed"]
+
+
+@on_sqlite
+@pytest.mark.parametrize("kind", ["singleton", "once"])
+def test_a_purged_fire_is_resent_under_the_lock_that_it_holds(site, kind):
+    entry = schedule_once(site.task(**KINDS[kind]), "acme", run_in=0)
+    site.run_for(1)
+    site.broker.purge()
+
+    resend(next(list_fires()).id)
+    site.run_for(1)
+
+    assert assert_runs_once(site, entry).headers["taskq_copy"] == 2
 
 
 SOURCE = """
