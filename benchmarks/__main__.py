@@ -3,6 +3,7 @@
 from benchmarks import (
     backlogs,
     burst,
+    calendars,
     calls,
     factories,
     guard,
@@ -20,6 +21,7 @@ main(
     burst,
     once,
     tenants,
+    calendars,
     factories,
     overlap,
     scaling,

@@ -10,12 +10,13 @@ from typing import Any, Literal, NamedTuple, Protocol
 # to its unit. `local` is a schedule object that only the beat that declares it can evaluate.
 Kind = Literal["cron", "crontab", "interval", "relative", "rrule", "local"]
 DstStrategy = Literal["auto", "skip", "firstof", "allof"]
+Roll = Literal["none", "next", "previous"]
 CatchUp = Literal["all", "latest", "none"]
 Overlap = Literal["allow", "skip", "buffer_one", "buffer_all", "cancel_other"]
 Owner = Literal["code", "operator"]
 DisabledBy = Literal["code", "operator", "auto"]
 ScheduleState = Literal["enabled", "disabled", "retired", "finished"]
-Source = Literal["schedule", "once", "manual", "backfill", "call"]
+Source = Literal["schedule", "once", "manual", "backfill", "start", "call"]
 SkipReason = Literal[
     "missed", "overlap", "singleton", "max_pending", "operator", "duplicate", "edited", "disabled"
 ]
@@ -73,9 +74,10 @@ class Timing(NamedTuple):
     anchor: datetime | None = None  # where an interval, or an RRULE with no DTSTART, counts from
     start_at: datetime | None = None  # inclusive
     end_at: datetime | None = None  # inclusive
-    exclude: tuple[str, ...] = ()  # ISO dates and cron expressions, in local time
+    exclude: tuple[str, ...] = ()  # ISO dates, cron expressions and calendars, in local time
     seed: str = ""  # the identity, and only where an expression holds `H`
     carry: str | None = None  # slots that edits and skips have added or taken away
+    roll: Roll = "none"
 
 
 class Call(NamedTuple):

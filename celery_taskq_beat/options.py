@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, fields
 from datetime import datetime, timedelta
 from typing import Any, Generic, Literal, NamedTuple, TypeVar, get_args
 
-from celery_taskq_beat.model import CatchUp, DstStrategy, Overlap, Owner
+from celery_taskq_beat.model import CatchUp, DstStrategy, Overlap, Owner, Roll
 
 # The kind of input decides how a value is checked, and how a command or a form asks for it.
 Input = Literal[
@@ -94,9 +94,18 @@ class StoredOptions(Generic[Duration, Texts, Zone, Function]):
         (),
         "exclusions",
         "Excludes",
-        "Local dates and cron expressions to leave out.",
+        "Local dates, cron expressions and calendars such as holidays:US to leave out.",
         needs_stored_timing=True,
     )
+    roll: Roll = _option(
+        "none",
+        "choice",
+        "Roll",
+        "Where a slot on an excluded day moves.",
+        choices=Roll,
+        needs_stored_timing=True,
+    )
+    run_at_start: bool = _option(False, "flag", "Run at start", "Also fire once when beat starts.")
     catch_up: CatchUp = _option(
         "all", "choice", "Catch-up", "Which missed slots fire.", choices=CatchUp
     )

@@ -5,7 +5,7 @@ from datetime import datetime
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar, dataclass_transform
 
-from celery_taskq_beat.model import DisabledBy, Kind, Owner, ScheduleState, Skip
+from celery_taskq_beat.model import DisabledBy, Kind, Owner, ScheduleState, Skip, Source
 from celery_taskq_beat.options import STORED_OPTIONS, StoredOptions
 
 if TYPE_CHECKING:
@@ -81,9 +81,10 @@ class ScheduleRow(Definition):
     run_count: int = 0
     version: int = 1
     id: int = 0
-    # A due backfill is its schedule's row with its own id, version and progress, and these two.
+    # A due backfill is its schedule's row with its own id, version and progress, and these three.
     backfill_of: int | None = None
     backfill_end: datetime | None = None
+    backfill_source: Source | None = None
     passed_over: tuple[Skip, ...] | None = None  # by a change; saving the row records them
 
     @classmethod
@@ -101,6 +102,11 @@ class ScheduleRow(Definition):
     @property
     def schedule_id(self) -> int:
         return self.backfill_of or self.id
+
+    @property
+    def source(self) -> Source:
+        """That of the fires which this row makes."""
+        return (self.backfill_source or "backfill") if self.backfill_of else "schedule"
 
     @property
     def state(self) -> ScheduleState:

@@ -10,6 +10,7 @@ from celery_taskq_beat import values
 from celery_taskq_beat.errors import InvalidInput, nearest, quoted
 from celery_taskq_beat.model import Kind
 from celery_taskq_beat.options import OPTIONS, Input, Option, OtherOptions, StoredOptions
+from celery_taskq_beat.rules.exclusions import parse_exclusion
 from celery_taskq_beat.rules.when import read_exclude, read_timezone, read_when
 
 _RENAMED = {"kwargs": "static_payload", "tz": "timezone", "factory": "payload_factory"}
@@ -115,6 +116,11 @@ class CronScheduleSpec(
                     f"{name} cannot apply to {self.expression}, which decides its own times. "
                     "Remove it, or use a cron string, an interval or an RRULE."
                 )
+        if self.roll != "none" and not parse_exclusion(tuple(self.exclude)).days:
+            raise InvalidInput(
+                f"roll is {self.roll!r}, but exclude has no whole day to roll off. Exclude dates, "
+                "a calendar or an expression that starts with '* *', or remove roll."
+            )
 
     def __repr__(self) -> str:
         actor = getattr(self.actor, "name", self.actor)

@@ -82,6 +82,8 @@ _environment.filters |= {
 }
 _environment.globals |= {
     "describe": describe,
+    "options_in_words": wording.options_in_words,
+    "calendar_warning": wording.calendar_warning,
     "label": wording.schedule_label,
     "why_in_brief": _why_in_brief,
     "skip_in_words": explain.skip_in_words,

@@ -11,6 +11,7 @@ from celery_taskq_beat.api.fields import ScheduleFields
 from celery_taskq_beat.api.fires import call_for_slot, get_fire, list_fires
 from celery_taskq_beat.api.on_demand import fire_now
 from celery_taskq_beat.api.revision import revised
+from celery_taskq_beat.api.rollout import require_beats_can_read
 from celery_taskq_beat.calls import task_named
 from celery_taskq_beat.errors import InvalidInput, NotFound, ScheduleOwnedByCode
 from celery_taskq_beat.model import Fire, NewFire, Skip
@@ -19,7 +20,13 @@ from celery_taskq_beat.rules import edits
 from celery_taskq_beat.rules.outcome import fire_of
 from celery_taskq_beat.rules.plan import ON_TIME, timing_of
 from celery_taskq_beat.rules.position import rule_of
-from celery_taskq_beat.rules.slots import count_slots, last_slot, next_slot, slots_after
+from celery_taskq_beat.rules.slots import (
+    calendar_gap,
+    count_slots,
+    last_slot,
+    next_slot,
+    slots_after,
+)
 from celery_taskq_beat.store import backfills, history, schedules
 from celery_taskq_beat.store.link import Link
 
@@ -70,6 +77,7 @@ class ScheduleHandle(ScheduleFields):
             if when is not None or changes:
                 require_not_code_owned(row)
                 row = edits.taken_over(row, revised(self._runtime, row, when, changes), now)
+                require_beats_can_read(link, [row])
             if switch:
                 self._require_not_retired(row)
                 row = edits.enabled(row, now)
@@ -160,6 +168,8 @@ class ScheduleHandle(ScheduleFields):
                 f"up to {MAX_BACKFILL:,}. Split the range."
             )
         first, last = (next_slot(timing, before), last_slot(timing, end)) if slots else (None, None)
+        if gap := calendar_gap(timing, first, last):
+            raise InvalidInput(gap)
         if dry_run or not (first and last):
             return Backfill(None, slots, first, last)
         with self._locked(connection) as (link, _):

@@ -9,12 +9,15 @@ from celery import Celery
 from celery_taskq_beat import context, values
 from celery_taskq_beat.api.handle import ScheduleHandle, label_of, require_not_code_owned
 from celery_taskq_beat.api.revision import require_storable
+from celery_taskq_beat.api.rollout import require_beats_can_read
 from celery_taskq_beat.calls import app_of, call_of, check_arguments, name_of
 from celery_taskq_beat.definitions import Definer
 from celery_taskq_beat.errors import InvalidInput, NotFound, ScheduleExists, nearest, quoted
 from celery_taskq_beat.model import ScheduleState
 from celery_taskq_beat.rows import Definition, Identity, ScheduleRow
 from celery_taskq_beat.rules import edits
+from celery_taskq_beat.rules.plan import timing_of
+from celery_taskq_beat.rules.slots import calendar_gap
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.spec import CronScheduleSpec
 from celery_taskq_beat.store import schedules
@@ -69,6 +72,8 @@ def create_schedules(
                 f"{label_of(*row.identity)} would never fire: {quoted(row.expression)} has no slot "
                 "from now on. Check its end_at, its exclude, and any COUNT or UNTIL."
             )
+        if row.exclude and (gap := calendar_gap(timing_of(row), row.next_slot)):
+            raise InvalidInput(gap)
         rows[row.identity] = row
     with runtime.writing(connection) as link:
         stored = store_rows(link, list(rows.values()), now, replace=replace)
@@ -95,6 +100,7 @@ def store_rows(
     link: Link, rows: Sequence[ScheduleRow], now: datetime, *, replace: bool
 ) -> list[ScheduleRow]:
     """Refuses before it writes, so that a caller's transaction is left with no part of them."""
+    require_beats_can_read(link, rows)
     taken: set[Identity] = set()
     for part in chunks(rows):
         for row in schedules.by_identity(link, [row.identity for row in part]).values():

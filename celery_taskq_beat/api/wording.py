@@ -1,9 +1,14 @@
 """Times, spans and counts as operators read them."""
 
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 from celery_taskq_beat.errors import InvalidInput
+from celery_taskq_beat.options import STORED_OPTIONS
+from celery_taskq_beat.rows import ScheduleRow
+from celery_taskq_beat.rules.plan import timing_of
+from celery_taskq_beat.rules.slots import calendar_gap
 from celery_taskq_beat.rules.zones import zone_named
 
 _UNITS = {"d": 86400, "h": 3600, "min": 60, "s": 1}
@@ -41,6 +46,31 @@ def counted(number: object, noun: str) -> str:
     """Such as `1 fire` or `1,000+ fires`."""
     text = f"{number:,}" if isinstance(number, int) else str(number)
     return f"{text} {noun}{'' if text == '1' else 's'}"
+
+
+def options_in_words(row: ScheduleRow, *, apart_from: Collection[str]) -> dict[str, str]:
+    """By label, the options that are not at their default."""
+    words = {}
+    for name, option in STORED_OPTIONS.items():
+        value = option.shown(getattr(row, name))
+        if name in apart_from or value == option.default:
+            continue
+        if isinstance(value, datetime):
+            value = local_time(value, row.timezone)
+        elif isinstance(value, timedelta):
+            value = span(value)
+        elif isinstance(value, bool):
+            value = "yes" if value else "no"
+        elif isinstance(value, tuple):
+            value = "; ".join(value)
+        words[option.label] = str(value)
+    return words
+
+
+def calendar_warning(row: ScheduleRow, slots: Sequence[datetime]) -> str | None:
+    with suppress(InvalidInput):  # A timing that cannot be read has an error of its own.
+        return calendar_gap(timing_of(row), *slots)
+    return None
 
 
 def schedule_label(actor: str, name: str | None) -> str:

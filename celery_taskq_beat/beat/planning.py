@@ -7,6 +7,8 @@ from celery_taskq_beat import values
 from celery_taskq_beat.beat.local import owed_by
 from celery_taskq_beat.declarations.collect import Declarations
 from celery_taskq_beat.rows import ScheduleRow
+from celery_taskq_beat.rules.calendar_changes import on_todays_calendar
+from celery_taskq_beat.rules.catch_up import Owed
 from celery_taskq_beat.rules.outcome import Plan
 from celery_taskq_beat.rules.plan import Planner
 from celery_taskq_beat.rules.position import rezoned
@@ -33,10 +35,13 @@ def plan_rows(
     for row in rows:
         one_at_a_time = row.payload_factory or len(row.payload) > LIGHT_PAYLOAD
         try:
-            if row.kind == "local":
+            if row.backfill_source == "start" and row.next_slot:
+                owed = Owed((row.next_slot,), None, 0, False)
+            elif row.kind == "local":
                 owed = owed_by(declarations.local_schedules[row.identity], row, now, runtime.app)
             else:
                 row = rezoned(row, now)
+                row = on_todays_calendar(row, now) if row.exclude else row
                 owed = planner.owed(row, 1 if one_at_a_time else slots_each)
         except Exception as error:
             plans.append(Plan(row, None, error=f"Its timing cannot be read: {values.cause(error)}"))

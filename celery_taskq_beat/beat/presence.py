@@ -3,6 +3,7 @@
 import logging
 import math
 
+from celery_taskq_beat.beat.starting import StartFires
 from celery_taskq_beat.declarations import apply
 from celery_taskq_beat.declarations.collect import Declarations
 from celery_taskq_beat.events import EventName, Report, about_schedule
@@ -41,6 +42,7 @@ class Presence:
         self._declarations = declarations
         self._reporter = reporter
         self._id = reporter.worker_id
+        self._start_fires = StartFires(database, declarations.fingerprint)
         self._joined_at: float | None = None
         self._beaten_at = -math.inf
         self._has_reconciled = False
@@ -67,6 +69,7 @@ class Presence:
             with self._database.transaction() as link:
                 beats.remember_fingerprint(link, fingerprint)
                 beats.forget_dead(link)
+            self._start_fires.note_peers(lambda link: beats.heartbeat(link, self._id, fingerprint))
             # After an outage every beat looks dead, until each has had time to say otherwise.
             self._may_rule_from = now + 3 * _HEARTBEAT if self.has_started else now
         with self._database.connect() as link:
@@ -78,6 +81,7 @@ class Presence:
         may_rule = now >= self._may_rule_from or applied is None
         if is_stale and may_rule and ruling_fingerprint(live) == fingerprint:
             self._reconcile()
+        self._start_fires.add_if_due()
         self._beaten_at = now
         self._joined_at = now if self._joined_at is None else self._joined_at
         if not self.has_started:

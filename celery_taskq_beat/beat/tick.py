@@ -17,6 +17,7 @@ from celery_taskq_beat.beat.lanes import Lanes
 from celery_taskq_beat.beat.outage import Outage
 from celery_taskq_beat.beat.planning import plan_rows
 from celery_taskq_beat.beat.presence import Presence
+from celery_taskq_beat.beat.starting import CalendarCheck
 from celery_taskq_beat.beat.sweep import Sweep
 from celery_taskq_beat.beat.timekeeping import ClockWatch, ZoneWatch
 from celery_taskq_beat.beat.upkeep import Upkeep
@@ -61,6 +62,7 @@ class Beat:
         self._healer = surveyor and Healer(runtime, database, surveyor)
         self._clock_watch = ClockWatch(database)
         self._zone_watch = ZoneWatch(database, runtime.monotonic)
+        self._calendar_check = CalendarCheck(database)
         self._outage = Outage()
         self._dispatcher = Dispatcher(runtime, self._outbox)
         self._was_locked_out = False
@@ -120,7 +122,7 @@ class Beat:
         done_before = self._dispatcher.done
         look, looked_at = self._look()
         was_ahead = self._clock_watch.recover_if_needed(look.now, ask_store=is_heartbeat)
-        if was_ahead or self._zone_watch.step(look.now):
+        if was_ahead or self._zone_watch.step(look.now) | self._calendar_check.step(look.now):
             look, looked_at = self._look()
         sweeps = self._lanes.sweeps_for(look, is_in_round=self.factories.is_open)
         if "once" in look.due:
@@ -138,7 +140,8 @@ class Beat:
         if has_more or self.has_changed:
             return 0
         pause = min(settings.tick_interval.total_seconds(), self._presence.seconds_to_heartbeat)
-        if has_more_to_prune or self._was_locked_out or self._zone_watch.is_in_round:
+        is_checking = self._zone_watch.is_in_round or self._calendar_check.is_running
+        if has_more_to_prune or self._was_locked_out or is_checking:
             pause = min(pause, _SOON)
         if look.upcoming:
             due_at = looked_at + (look.upcoming - look.now).total_seconds()

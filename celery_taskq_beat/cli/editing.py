@@ -9,11 +9,11 @@ from celery_taskq_beat.api.explain import effects_of_edit, why_stopped
 from celery_taskq_beat.api.handle import ScheduleHandle
 from celery_taskq_beat.api.overview import store_time
 from celery_taskq_beat.api.schedules import create_schedule
-from celery_taskq_beat.api.wording import schedule_label
+from celery_taskq_beat.api.wording import calendar_warning, schedule_label
 from celery_taskq_beat.cli import options, views
 from celery_taskq_beat.cli.instants import InstantReader
 from celery_taskq_beat.cli.lookup import find_schedule, name_option
-from celery_taskq_beat.cli.output import print_fields, print_json, say
+from celery_taskq_beat.cli.output import print_fields, print_json, say, warn
 from celery_taskq_beat.cli.support import current_app, json_option
 from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.options import EDITABLE
@@ -107,10 +107,12 @@ def _report(verb: str, handle: ScheduleHandle, now: datetime, as_json: bool) -> 
         say(f"{verb} {schedule_label(handle.actor, handle.name)}.")
         print_fields(
             {
-                "When": views.timing_lines(handle.kind, handle.expression, zone),
+                "When": views.timing_lines(handle),
                 "Next": views.slot_lines(slots, zone, now) or why_stopped(handle.row),
             }
         )
         for note in notes:
             say(note)
+    if warning := calendar_warning(handle.row, slots):
+        warn(warning)
     views.warn_of_seconds_first(handle.kind, handle.expression)

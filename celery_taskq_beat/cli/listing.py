@@ -39,7 +39,7 @@ def list_(actor: str | None, tag: str | None, state: Any, as_json: bool) -> None
 
 
 def _row(handle: ScheduleHandle, now: datetime) -> Row:
-    when, words = views.timing_lines(handle.kind, handle.expression, handle.timezone)
+    when, words = views.timing_lines(handle)
     next_ = local_time(handle.next_slot, handle.timezone) if handle.next_slot else handle.state
     trouble = why_stopped(handle.row) or _trouble(handle, now)
     return Row((schedule_label(handle.actor, handle.name), next_), (f"{when}  =  {words}", trouble))

@@ -2,6 +2,7 @@
 
 from datetime import UTC, datetime
 from itertools import islice
+from typing import Any
 
 import click
 
@@ -12,25 +13,24 @@ from celery_taskq_beat.cli.options import expression_argument, schedule_options,
 from celery_taskq_beat.cli.output import print_fields, print_json, warn
 from celery_taskq_beat.cli.support import current_app, json_option
 from celery_taskq_beat.model import Timing
-from celery_taskq_beat.rules.slots import slots_after
+from celery_taskq_beat.rules.slots import calendar_gap, slots_after
 from celery_taskq_beat.rules.when import seed_of
 from celery_taskq_beat.spec import CronScheduleSpec
 
 
 @click.command("next")
 @expression_argument("EXPRESSION")
-@schedule_options("timezone", "dst_strategy", "exclude")
+@schedule_options("timezone", "dst_strategy", "exclude", "roll")
 @click.option("--after", metavar="INSTANT", help="Start after this instant, not now.")
 @click.option("-n", "--count", metavar="N", default="5", help="How many slots; 5 by default.")
 @json_option
 def next_(
     when: str,
     timezone: str | None,
-    dst_strategy: str | None,
-    exclude: tuple[str, ...] | None,
     after: str | None,
     count: str,
     as_json: bool,
+    **options: Any,
 ) -> None:
     """Print an expression's coming slots; needs no store.
 
@@ -38,18 +38,26 @@ def next_(
     """
     most = values.count("--count", count, least=1, most=values.MAX_SLOTS_LISTED)
     zone, now = zone_for(current_app(), timezone), datetime.now(UTC).replace(microsecond=0)
-    spec = CronScheduleSpec(None, when, dst_strategy=dst_strategy, exclude=exclude)  # type: ignore[arg-type]
+    spec = CronScheduleSpec(None, when, **options)
     start = InstantReader(zone, now).optional("--after", after) or now
     kind, expression = spec.kind, spec.expression
-    timing = Timing(kind, expression, zone, spec.dst_strategy, start, exclude=tuple(spec.exclude))
-    slots = islice(slots_after(timing, start), most)
+    timing = Timing(
+        kind,
+        expression,
+        zone,
+        spec.dst_strategy,
+        start,
+        exclude=tuple(spec.exclude),
+        roll=spec.roll,
+    )
+    slots = list(islice(slots_after(timing, start), most))
     if as_json:
         print_json(slots)
     else:
         coming = views.slot_lines(slots, zone, now)
-        print_fields(
-            {"When": views.timing_lines(kind, expression, zone), "Next": coming or "never"}
-        )
+        print_fields({"When": views.timing_lines(timing), "Next": coming or "never"})
+    if gap := calendar_gap(timing, *slots):
+        warn(gap)
     views.warn_of_seconds_first(kind, expression)
     if seed_of("", "", expression):
         warn("H is fixed by a schedule's actor and name, so each schedule's slots will differ.")

@@ -10,7 +10,14 @@ import click
 from celery_taskq_beat.api.explain import skip_in_words, why_not
 from celery_taskq_beat.api.handle import Backfill, ScheduleHandle
 from celery_taskq_beat.api.overview import store_time
-from celery_taskq_beat.api.wording import counted, local_time, relative, span
+from celery_taskq_beat.api.wording import (
+    calendar_warning,
+    counted,
+    local_time,
+    options_in_words,
+    relative,
+    span,
+)
 from celery_taskq_beat.cli import views
 from celery_taskq_beat.cli.lookup import find_schedule, name_option
 from celery_taskq_beat.cli.options import SEND_OPTIONS
@@ -19,6 +26,7 @@ from celery_taskq_beat.cli.support import current_app, json_option
 from celery_taskq_beat.errors import InvalidInput, UnreadablePayload
 
 _RECENT = 5
+_SHOWN_APART = ("name", "timezone", "catch_up", "catch_up_window", "overlap", "max_runs")
 _OWNERS = {"code": "code (change its declaration to edit it)", "operator": "operator"}
 
 
@@ -49,8 +57,9 @@ def show(actor: str, name: str | None, show_args: bool, as_json: bool) -> None:
     zone, now = handle.timezone, store_time(app)
     print_fields(
         {"Task": handle.actor, "Name": handle.name, "State": handle.state, "Why not": reason}
-        | {"When": views.timing_lines(handle.kind, handle.expression, zone)}
+        | {"When": views.timing_lines(handle)}
         | {"Next": views.slot_lines(slots, zone, now)}
+        | {"Calendar": calendar_warning(handle.row, slots)}
         | {"Backfill": [_backfill(backfill, zone) for backfill in backfills]}
         | _details(handle, now)
         | {_label(name): _text(value) for name, value in call.items() if value or value == 0}
@@ -71,17 +80,9 @@ def _details(handle: ScheduleHandle, now: datetime) -> dict[str, Any]:
         "Runs": f"{handle.run_count:,}" + (f" of {handle.max_runs:,}" if handle.max_runs else ""),
         "Failures": f"{strikes} in a row" if strikes else None,
         "Last error": handle.last_fire_error,
-        "Starts": at(handle.start_at),
-        "Ends": at(handle.end_at),
-        "Excludes": "; ".join(handle.exclude),
-        "Jitter": f"up to {span(handle.jitter)}" if handle.jitter else None,
-        "DST": None if handle.dst_strategy == "auto" else handle.dst_strategy,
         "Catch up": handle.catch_up + window,
         "Overlap": handle.overlap,
-        "Identity": handle.identity_key,
-        "Factory": handle.payload_factory,
-        "Tags": ", ".join(handle.tags),
-        "About": handle.description,
+        **options_in_words(handle.row, apart_from=_SHOWN_APART),
         "Owner": _OWNERS.get(handle.owner, handle.owner),
         "Changed": at(handle.updated_at),
     }

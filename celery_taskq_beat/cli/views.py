@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from celery_taskq_beat.api.wording import local_time, relative, schedule_label, span
 from celery_taskq_beat.cli.output import Row, print_table, warn
-from celery_taskq_beat.model import Fire, Kind
+from celery_taskq_beat.model import Fire, Kind, Timing
 from celery_taskq_beat.options import STORED_OPTIONS
 from celery_taskq_beat.rules.when import seconds_first_hint
 from celery_taskq_beat.rules.words import describe, has_own_zone
@@ -26,6 +26,7 @@ _SOURCES = {
     "once": "one-off",
     "manual": "run by hand",
     "backfill": "backfill",
+    "start": "at beat's start",
     "call": "called",
 }
 
@@ -33,16 +34,17 @@ _SOURCES = {
 def schedule_record(handle: "ScheduleHandle") -> dict[str, Any]:
     """A handle's fields for JSON, without its arguments."""
     record = {name: getattr(handle, name) for name in _RECORDED}
-    return record | {"words": describe(handle.kind, handle.expression)}
+    return record | {"words": describe(handle.kind, handle.expression, handle.exclude, handle.roll)}
 
 
-def timing_lines(kind: Kind, expression: str, zone: str) -> list[str]:
+def timing_lines(timing: "Timing | ScheduleHandle") -> list[str]:
     """The expression, and the same in words."""
+    kind, expression, zone = timing.kind, timing.expression, timing.timezone
     if kind == "local":
         return [expression, "worked out by the beat that declares it"]
     unit = "s" if kind in ("interval", "relative") else ""
     where = "" if kind == "interval" or has_own_zone(kind, expression) else f" ({zone})"
-    return [expression + unit, describe(kind, expression) + where]
+    return [expression + unit, describe(kind, expression, timing.exclude, timing.roll) + where]
 
 
 def slot_lines(slots: Iterable[datetime], zone: str, now: datetime) -> list[str]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import TypeVar
 
+from celery_taskq_beat.api.rollout import require_beats_can_read
 from celery_taskq_beat.errors import UnreadablePayload
 from celery_taskq_beat.ids import fire_ids
 from celery_taskq_beat.importers import merging
@@ -82,6 +83,7 @@ class Storer:
             if arrival.origin == "code" and not reason:
                 outcome, reason = "in code", _IN_CODE
             self._report.add("schedule", *identity, outcome, reason)
+        require_beats_can_read(self._link, [*created, *(new for _, new in changed)])
         if self._writes:
             schedules.insert(self._link, created)
             transfer.replace_schedules(self._link, changed)

@@ -9,6 +9,7 @@ from celery_taskq_beat.model import Holder, NewFire, Overlap, Policy, Source
 
 Collision = Literal["singleton", "max_pending"]
 NO_RULES = Policy()
+_EXTRA = frozenset({"backfill", "start"})
 
 
 class Earlier(NamedTuple):
@@ -79,8 +80,8 @@ class Ledger:
         others = self._overlapping.get(schedule_id)
         if overlap == "allow" or not others:
             return None
-        # A backfill neither loses its own slots nor costs the schedule a regular one.
-        involves_backfill = source == "backfill" or others == {"backfill"}
+        # A backfill or a start's fire neither loses its own slots nor costs a regular one.
+        involves_backfill = source in _EXTRA or others <= _EXTRA
         return "suppress" if overlap == "skip" and not involves_backfill else "hold"
 
     def holder(self, actor: str, identity_key: str | None) -> Holder | None:

@@ -1,11 +1,13 @@
 """Which of a schedule's owed slots fire now, and the jitter that delays each."""
 
 import math
+from contextlib import suppress
 from datetime import datetime, timedelta
 from hashlib import blake2b
 from itertools import islice, takewhile
 from typing import NamedTuple
 
+from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.model import CatchUp, Timing
 from celery_taskq_beat.rules.series import MICRO, micros_of
 from celery_taskq_beat.rules.slots import count_slots, last_slot, next_slot, slots_after
@@ -35,7 +37,17 @@ def jitter_delay(
 def due_time(timing: Timing, identity: str, slot: datetime, jitter: float) -> datetime:
     if not jitter:
         return slot
-    return slot + jitter_delay(identity, slot, next_slot(timing, slot), jitter)
+    following = next_slot(timing, slot) or _as_if_it_went_on(timing, slot)
+    return slot + jitter_delay(identity, slot, following, jitter)
+
+
+def _as_if_it_went_on(timing: Timing, last: datetime) -> datetime | None:
+    """Where the slot after the last would be, so that jitter delays the last like the others."""
+    with suppress(InvalidInput):
+        if following := next_slot(timing._replace(end_at=None), last):
+            return following
+    before = last_slot(timing, last - timedelta.resolution)
+    return before and last + (last - before)
 
 
 def owed(

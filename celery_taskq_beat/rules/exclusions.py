@@ -1,4 +1,4 @@
-"""Takes excluded local dates and times out of a series."""
+"""Takes excluded local dates, holidays and times out of a series."""
 
 from array import array
 from bisect import bisect_right
@@ -8,17 +8,53 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from celery_taskq_beat.errors import InvalidInput, quoted
+from celery_taskq_beat.rules.calendars import Calendar, holidays_in, read_calendar
 from celery_taskq_beat.rules.cron import Cron, fields_of, parse_cron, spans_of
-from celery_taskq_beat.rules.series import DAY, MICRO, Series, day_of
+from celery_taskq_beat.rules.series import DAY, MICRO, Series, date_of, day_of
 from celery_taskq_beat.rules.times import Combined
 from celery_taskq_beat.rules.zones import stretch_at
 
 _MAX_JUMPS = 10_000
 
 
+class ExcludedDays:
+    """The days that are excluded as a whole. `roll` moves slots off these."""
+
+    def __init__(
+        self, dates: frozenset[int], crons: Sequence[Cron], calendars: Sequence[Calendar]
+    ) -> None:
+        self.dates = dates
+        self.crons = crons
+        self.calendars = calendars
+
+    def __bool__(self) -> bool:
+        return bool(self.dates or self.crons or self.calendars)
+
+    def __contains__(self, day: int) -> bool:
+        return _is_excluded(self, day)
+
+    def nearest_open(self, day: int, step: int) -> int:
+        """The first day that is not excluded, from this one on, forwards or backwards."""
+        for each in range(day, day + step * _MAX_JUMPS, step):
+            if not _is_excluded(self, each):
+                return each
+        raise _nothing_left()
+
+
+@lru_cache(maxsize=16384)
+def _is_excluded(days: ExcludedDays, day: int) -> bool:
+    if day in days.dates or any(any(cron.matching(range(day, day + 1))) for cron in days.crons):
+        return True
+    # A year that a calendar does not know has no holidays here. Beat refuses to fire its slots.
+    year = date_of(day).year
+    return any(day in (holidays_in(calendar, year) or ()) for calendar in days.calendars)
+
+
 class Exclusion(NamedTuple):
-    days: frozenset[int] = frozenset()
-    crons: tuple[Cron, ...] = ()
+    days: ExcludedDays
+    crons: tuple[Cron, ...] = ()  # those that leave part of a day
+    # An RRULE's EXDATEs, which never roll.
+    removed_days: frozenset[int] = frozenset()
     walls: frozenset[int] = frozenset()
 
     def covers(self, wall: int) -> bool:
@@ -27,8 +63,9 @@ class Exclusion(NamedTuple):
     def span_at(self, wall: int) -> tuple[bool, int, int]:
         """Whether a wall time is excluded, and a range around it of which the same is true."""
         day, second = divmod(wall, DAY)
-        if day in self.days:
-            return True, day * DAY, (day + 1) * DAY
+        is_excluded = day in self.days or day in self.removed_days
+        if is_excluded or not (self.crons or self.walls):
+            return is_excluded, day * DAY, (day + 1) * DAY
         today = range(day, day + 1)
         edges = _edges(
             tuple(cron.times for cron in self.crons if any(cron.matching(today))),
@@ -57,11 +94,15 @@ def _edges(patterns: tuple[Combined, ...], seconds: tuple[int, ...]) -> Sequence
 
 @lru_cache(maxsize=1024)
 def parse_exclusion(items: tuple[str, ...]) -> Exclusion:
-    days, crons = set(), []
+    days, crons, calendars = set(), [], []
     for item in items:
+        if calendar := read_calendar(item):
+            calendars.append(calendar)
+            continue
         if " " in item or item.startswith("@"):
             # Five fields name whole minutes, whatever second a slot falls on.
-            crons.append(parse_cron(" ".join([*fields_of(item), "*"][:6])))
+            fields = fields_of(item)
+            crons.append(parse_cron(" ".join(fields if fields[5:] else [*fields, "*"])))
             continue
         try:
             days.add(day_of(date.fromisoformat(item)))
@@ -69,7 +110,9 @@ def parse_exclusion(items: tuple[str, ...]) -> Exclusion:
             raise InvalidInput(
                 f"exclude {quoted(item)} is not a date. Write it as '2027-12-25'."
             ) from None
-    return Exclusion(frozenset(days), tuple(crons))
+    all_day = [cron for cron in crons if cron.times.before(DAY) == DAY]
+    others = tuple(cron for cron in crons if cron not in all_day)
+    return Exclusion(ExcludedDays(frozenset(days), all_day, calendars), others)
 
 
 class Excluding(NamedTuple):

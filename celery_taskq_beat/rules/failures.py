@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.rows import LAZY_ARGUMENTS, ScheduleRow
+from celery_taskq_beat.rules.calendars import calendars_in
 from celery_taskq_beat.rules.plan import timing_of
 from celery_taskq_beat.rules.slots import next_slot
 
@@ -54,7 +55,8 @@ def unreadable_timing(row: ScheduleRow, now: datetime, rules: Patience) -> Setba
     """No next slot can be found, so every try is a strike."""
     strikes = row.consecutive_failures + 1
     retry_at = now + rules.retry_delay * 2 ** min(row.attempts, 4)
-    disables = _disables(row, strikes, rules)
+    # Installing or upgrading `holidays` mends all such rows at once, if they are still enabled.
+    disables = _disables(row, strikes, rules) and not calendars_in(row.exclude)
     return Setback(strikes, disables, None if disables else retry_at, now)
 
 

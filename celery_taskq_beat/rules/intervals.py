@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from celery_taskq_beat import values
 from celery_taskq_beat.errors import InvalidInput, quoted
+from celery_taskq_beat.rules.cron import parse_cron
 from celery_taskq_beat.rules.series import DAY, MICRO, Series
 from celery_taskq_beat.rules.times import MIDNIGHT, Times
 from celery_taskq_beat.rules.wall import WallSeries
@@ -70,12 +71,16 @@ class _HourGrid(Grid):
 
     def _at(self, index: int) -> int:
         second = super()._at(index) // MICRO
-        floored = second - wall_at(self.zone, second) % 3600
-        return (second if wall_at(self.zone, floored) % 3600 else floored) * MICRO
+        past = wall_at(self.zone, second) % 3600
+        # If the clocks have just changed, they never showed the start of this hour.
+        was_shown = wall_at(self.zone, second - past) % 3600 == 0
+        return (second - past + (0 if was_shown else 3600)) * MICRO
 
     def _index_from(self, instant: int) -> int:
-        index = super()._index_from(instant)
-        return index + (self._at(index) < instant)
+        index = super()._index_from(instant) - 1
+        while self._at(index) < instant:
+            index += 1
+        return index
 
 
 class _Midnights(NamedTuple):
@@ -115,7 +120,10 @@ def relative_series(anchor: int, step: int, zone: str) -> Series:
         series = WallSeries(_Midnights(day, step // unit), zone, "skip")
     else:
         origin, step = anchor + step - (wall + step) % unit, step - step % unit
-        series = _HourGrid(origin, step, zone) if unit == _HOUR else Grid(origin, step)
+        if step == _HOUR:
+            series = WallSeries(parse_cron("0 * * * *"), zone, "auto")
+        else:
+            series = _HourGrid(origin, step, zone) if unit == _HOUR else Grid(origin, step)
     # The first wait can be a unit longer than the later ones, which leaves room for a stray slot.
     stray = series.last(anchor + 1, origin - unit // 2)
     return series if stray is None else _Without(series, stray)

@@ -72,7 +72,7 @@ class Outcome:
             reason: SkipReason = "overlap" if row.held else "missed"
             self._skip(row, row.next_slot or self._now, reason, owed.skipped, owed.partial)
         ledger = self._ledger
-        source: Source = "backfill" if row.backfill_of else "schedule"
+        source = row.source
         following, fired, held = owed.following, 0, False
         for position, slot in enumerate(owed.slots):
             overlap = ledger.overlap(row.backfill_of or row.id, row.overlap, source)
@@ -136,7 +136,7 @@ class Outcome:
             error, *bookmark(row, slot if retry_at else after, is_disabled=disables),
         )  # fmt: skip
         if not retry_at:
-            source: Source = "backfill" if row.backfill_of else "schedule"
+            source = row.source
             fire_id = next(self._fire_ids)
             failed = fire_of(row._replace(jitter=0), slot or self._now, source, fire_id, None, None)
             self.failed.append((failed, error))

@@ -10,13 +10,14 @@ from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.model import CatchUp, Overlap, Timing
 from celery_taskq_beat.rows import Definition, ScheduleRow
 from celery_taskq_beat.rules.catch_up import Owed, due_time, owed
-from celery_taskq_beat.rules.slots import next_slot
+from celery_taskq_beat.rules.slots import calendar_gap, next_slot
 from celery_taskq_beat.rules.when import seed_of
 
 ON_TIME = timedelta(minutes=1)
 # Rows share a plan unless they differ in a field that may matter. A new option does by default.
 _NO_BEARING_ON_SLOTS = (
     *("actor", "name", "payload", "payload_factory", "identity_key", "tags", "description"),
+    "run_at_start",
     "max_runs",  # It is applied to the plan afterwards.
 )
 _TIMING_COLUMNS = [name for name in Timing._fields if name != "seed"]
@@ -48,6 +49,16 @@ def _jitter_key(row: ScheduleRow) -> str:
     return f"{row.actor}\n{row.name}"
 
 
+def _within_calendars(row: ScheduleRow, owed: Owed) -> Owed:
+    """A slot in a year whose holidays are unknown may be on one, so it fails instead of firing."""
+    for position, slot in enumerate(owed.slots if row.exclude else ()):
+        if gap := calendar_gap(timing_of(row), slot):
+            if not position:
+                raise InvalidInput(gap)
+            return owed._replace(slots=owed.slots[:position], following=slot)
+    return owed
+
+
 class Planner:
     """Plans the rows of one batch. Rows with the same rule and owed slot share one answer."""
 
@@ -59,12 +70,12 @@ class Planner:
     def owed(self, row: ScheduleRow, limit: int) -> Owed:
         """At most `limit` slots. Raises if the row's timing cannot be read."""
         if row.jitter or row.attempts or row.deferred_at or row.backfill_of:
-            return self._work_out(row, limit)
+            return _within_calendars(row, self._work_out(row, limit))
         seed = seed_of(row.actor, row.name, row.expression)
         key = (_rule_and_standing(row), seed, limit)
         known = self._known.get(key)
         if known is None:
-            known = self._known[key] = self._work_out(row, limit)
+            known = self._known[key] = _within_calendars(row, self._work_out(row, limit))
         return known
 
     def _work_out(self, row: ScheduleRow, limit: int) -> Owed:

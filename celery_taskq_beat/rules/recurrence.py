@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from celery_taskq_beat.errors import InvalidInput, quoted
 from celery_taskq_beat.model import Timing
-from celery_taskq_beat.rules.exclusions import Excluding, Exclusion
+from celery_taskq_beat.rules.exclusions import Excluding, Exclusion, parse_exclusion
+from celery_taskq_beat.rules.rolling import rolled
 from celery_taskq_beat.rules.rrule_pattern import Recurrence
 from celery_taskq_beat.rules.rrule_text import (
     HOURLY,
@@ -53,21 +54,29 @@ def rule_series(timing: Timing, exclusion: Exclusion) -> Series:
         end = (rule.until.wall + 1) * MICRO
     elif rule.until:
         stop = rule.until.wall + (DAY if rule.until.whole_day else 1)
-    if rule.removed:
-        exclusion = exclusion._replace(
-            days=exclusion.days | {day.wall // DAY for day in rule.removed if day.whole_day},
-            walls=frozenset(_wall(stamp, zone) for stamp in rule.removed if not stamp.whole_day),
-        )
+    removed = parse_exclusion(())._replace(
+        removed_days=frozenset(day.wall // DAY for day in rule.removed if day.whole_day),
+        walls=frozenset(_wall(stamp, zone) for stamp in rule.removed if not stamp.whole_day),
+    )
+    exclusion = removed._replace(days=exclusion.days, crons=exclusion.crons)
+    usual_time = pattern.times.at(0) if rule.added else 0
+    added = [stamp._replace(wall=stamp.wall + usual_time * stamp.whole_day) for stamp in rule.added]
     series: Series = WallSeries(
         pattern, zone, timing.dst_strategy, range(start, stop), exclusion.covers
     )
-    if rule.added or end < END_OF_TIME:
-        usual_time = pattern.times.at(0)
-        added = {
-            second_at(stamp.zone or zone, stamp.wall + usual_time * stamp.whole_day) * MICRO
-            for stamp in rule.added
-        }
-        series = _Amended(series, end, sorted(added))
+    if added or end < END_OF_TIME:
+        instants = {second_at(stamp.zone or zone, stamp.wall) * MICRO for stamp in added}
+        series = _Amended(series, end, sorted(instants))
+    if timing.roll != "none":
+        walls: Series = _Amended(
+            WallSeries(pattern, "UTC", "auto", range(start, stop)),
+            wall_at(zone, end // MICRO) * MICRO,
+            sorted({_wall(stamp, zone) * MICRO for stamp in added}),
+        )
+        walls = Excluding(walls, removed, "UTC") if rule.removed else walls
+        # A rule that takes its day and time from its anchor matches the anchor, which is no slot.
+        is_anchor_a_match = not rule.start and walls.first(anchor * MICRO, anchor * MICRO + 1)
+        series = rolled(series, walls, timing, zone, from_anchor=bool(is_anchor_a_match))
     return Excluding(series, exclusion, zone) if any(exclusion) else series
 
 

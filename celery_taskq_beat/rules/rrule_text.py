@@ -6,8 +6,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from celery_taskq_beat import values
-from celery_taskq_beat.errors import InvalidInput, nearest, quoted
+from celery_taskq_beat.errors import InvalidInput, quoted
 from celery_taskq_beat.rules.series import DAY, wall_of
+from celery_taskq_beat.rules.spelling import if_mistyped
 from celery_taskq_beat.rules.zones import read_timezone
 
 FREQUENCIES = ("yearly", "monthly", "weekly", "daily", "hourly", "minutely", "secondly")
@@ -111,7 +112,7 @@ def _rule(lines: list[str]) -> Rule:
         raise InvalidInput("Give exactly one RRULE line, and at most one DTSTART.")
     parts = _parts(bodies[0])
     numbers = {name: _numbers(name, parts.get(name)) for name in _NUMBER_PARTS}
-    frequency = FREQUENCIES.index(values.choice("FREQ", parts.get("FREQ", ""), FREQUENCIES))
+    frequency = _frequency(parts.get("FREQ", ""))
     start = next(iter(stamps["DTSTART"]), None)
     if parts.get("WKST", "MO") not in _WEEKDAYS:
         raise InvalidInput(f"WKST is {quoted(parts['WKST'])}. Give one of {', '.join(_WEEKDAYS)}.")
@@ -149,9 +150,11 @@ def _parts(body: str) -> dict[str, str]:
                 f"{name} goes on a line before the rule, as in "
                 "'DTSTART;TZID=Europe/Paris:20270301T090000'."
             )
+        if name == "BYWEEKDAY":  # dateutil's name, which looks most like BYWEEKNO
+            raise InvalidInput("'BYWEEKDAY' is unknown. Write BYDAY, as in BYDAY=MO,FR.")
         if name not in _PARTS:
             raise InvalidInput(
-                f"{quoted(name)} is unknown.{nearest(name, _PARTS)} "
+                f"{quoted(name)} is unknown.{if_mistyped(name, _PARTS)} "
                 f"Choose from: {', '.join(_PARTS)}."
             )
         if name in parts:
@@ -160,6 +163,15 @@ def _parts(body: str) -> dict[str, str]:
     if "COUNT" in parts and "UNTIL" in parts:
         raise InvalidInput("COUNT and UNTIL are both given. Keep one of them.")
     return parts
+
+
+def _frequency(text: str) -> int:
+    if text.lower() not in FREQUENCIES:
+        raise InvalidInput(
+            f"FREQ {quoted(text)} is unknown.{if_mistyped(text, FREQUENCIES)} Choose from: "
+            f"{', '.join(FREQUENCIES)}. For every second one, add INTERVAL=2."
+        )
+    return FREQUENCIES.index(text.lower())
 
 
 def _interval(text: str, frequency: int) -> int:

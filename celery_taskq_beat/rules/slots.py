@@ -7,13 +7,26 @@ from itertools import islice
 
 from celery_taskq_beat.errors import InvalidInput, quoted
 from celery_taskq_beat.model import Timing
+from celery_taskq_beat.rules.calendars import PREFIX, holidays_in
 from celery_taskq_beat.rules.carry import Carrying, read_carry
 from celery_taskq_beat.rules.cron import parse_cron
 from celery_taskq_beat.rules.exclusions import Excluding, parse_exclusion
 from celery_taskq_beat.rules.intervals import Grid, relative_series, step_micros
 from celery_taskq_beat.rules.recurrence import rule_series
-from celery_taskq_beat.rules.series import END_OF_TIME, EPOCH, Series, micros_of, moment_of
+from celery_taskq_beat.rules.rolling import WallTimes, rolled
+from celery_taskq_beat.rules.rrule_text import parse_rule
+from celery_taskq_beat.rules.series import (
+    DAY,
+    END_OF_TIME,
+    EPOCH,
+    MICRO,
+    Series,
+    date_of,
+    micros_of,
+    moment_of,
+)
 from celery_taskq_beat.rules.wall import ALL_TIME, WallSeries
+from celery_taskq_beat.rules.zones import wall_at
 
 # Counting takes a step for each day that has slots, however many it has.
 _COUNTING_STEPS = 20_000
@@ -53,6 +66,21 @@ def count_slots(
     return total, next(counts, None) is not None
 
 
+def calendar_gap(timing: Timing, *slots: datetime | None) -> str | None:
+    """What is wrong, if a slot lies in a year whose holidays the `holidays` package lacks."""
+    calendars = parse_exclusion(timing.exclude).days.calendars
+    for slot in filter(None, slots if calendars else ()):
+        own_zone = parse_rule(timing.expression).zone if timing.kind == "rrule" else None
+        year = date_of(wall_at(own_zone or timing.timezone, micros_of(slot) // MICRO) // DAY).year
+        for calendar in calendars:
+            if holidays_in(calendar, year) is None:
+                return (
+                    f"The calendar '{PREFIX}{calendar.name}' does not cover {year}, so no slot of "
+                    "that year can fire. Upgrade the holidays package, or exclude dates instead."
+                )
+    return None
+
+
 def _between(timing: Timing, low: int, high: int) -> tuple[Series, int, int]:
     series, start, end = _bounded_series(timing)
     return series, max(low, start), min(high, end)
@@ -72,10 +100,16 @@ def _series(timing: Timing) -> Series:
     series: Series
     if kind == "cron" or kind == "crontab":
         cron = parse_cron(timing.expression, kind == "crontab", timing.seed)
-        series = WallSeries(cron, zone, timing.dst_strategy, ALL_TIME, exclusion.covers)
+        walls = range(cron.days.start * DAY, cron.days.stop * DAY) if cron.years else ALL_TIME
+        series = WallSeries(cron, zone, timing.dst_strategy, walls, exclusion.covers)
+        if timing.roll != "none":
+            as_walls = WallSeries(cron, "UTC", "auto", walls)
+            series = rolled(series, as_walls, timing, zone, from_anchor=False)
     elif kind == "interval" or kind == "relative":
         anchor, step = micros_of(timing.anchor or EPOCH), step_micros(timing.expression)
         series = Grid(anchor, step) if kind == "interval" else relative_series(anchor, step, zone)
+        if timing.roll != "none":
+            series = rolled(series, WallTimes(series, zone), timing, zone, from_anchor=True)
     elif kind == "rrule":
         return rule_series(timing, exclusion)
     else:

@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterable
 from datetime import date, datetime, timedelta
 from functools import lru_cache
-from typing import Any
+from typing import Any, NoReturn
 
 from celery_taskq_beat import values
-from celery_taskq_beat.errors import InvalidInput, nearest, quoted
+from celery_taskq_beat.errors import InvalidInput, quoted
 from celery_taskq_beat.model import Kind, Timing
+from celery_taskq_beat.rules.calendars import PREFIX, calendar_hint, read_calendar
 from celery_taskq_beat.rules.cron import ALIASES, FIELD_NAMES, HASHED, field_text, parse_cron
 from celery_taskq_beat.rules.exclusions import parse_exclusion
 from celery_taskq_beat.rules.host_zone import name_of_app_zone
@@ -18,6 +19,7 @@ from celery_taskq_beat.rules.quartz import refuse_quartz, seconds_first_hint
 from celery_taskq_beat.rules.rrule_text import looks_like_rule, parse_rule
 from celery_taskq_beat.rules.series import EPOCH
 from celery_taskq_beat.rules.slots import next_slot
+from celery_taskq_beat.rules.spelling import if_mistyped
 from celery_taskq_beat.rules.zones import read_timezone
 
 __all__ = [
@@ -99,16 +101,17 @@ def _read_text(given: str, relative: bool) -> tuple[Kind, str]:
     if "*" not in text and values.seconds_in(text.removeprefix("-")) is not None:
         return _interval(text, relative)
     if " " not in text and not text.startswith("@"):
-        raise InvalidInput(f"{quoted(given)} is not a schedule.{nearest(text, ALIASES)} {_KINDS}")
+        hint = if_mistyped(text, ALIASES)
+        raise InvalidInput(f"{quoted(given)} is not a schedule.{hint} {_KINDS}")
     return "cron", _cron_text(text)
 
 
-def _cron_text(text: str) -> str:
+def _cron_text(text: str, *, keep_seconds: bool = False) -> str:
     expression = text.replace(", ", ",").replace(" ,", ",")
     try:
         parse_cron(expression, False, "")
     except InvalidInput:
-        refuse_quartz(expression)
+        refuse_quartz(expression, keep_seconds=keep_seconds)
         raise
     return expression.lower() if expression.startswith("@") else expression.upper()
 
@@ -135,7 +138,7 @@ def app_timezone(app: Any) -> str:
 
 
 def read_exclude(value: object) -> tuple[str, ...]:
-    """Local dates as ISO text, and cron expressions, sorted and each once."""
+    """Local dates as ISO text, cron expressions and calendars, sorted and each once."""
     if value is None:
         return ()
     given = value if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
@@ -158,19 +161,32 @@ def read_exclude(value: object) -> tuple[str, ...]:
 def _exclusion(item: object) -> str:
     if isinstance(item, date) and not isinstance(item, datetime):
         return item.isoformat()
-    text = _tidied("exclude", item) if isinstance(item, str) else ""
+    return _exclusion_text(item) if isinstance(item, str) else _refuse_exclusion(item, "")
+
+
+@lru_cache(maxsize=4096)
+def _exclusion_text(item: str) -> str:
+    text = _tidied("exclude", item)
+    if calendar := read_calendar(text):
+        return PREFIX + calendar.name
     if found := _DATE.fullmatch(text):
         text = "-".join(part.zfill(2) for part in found.groups() if part)
         parse_exclusion((text,))
         return text
     if text.count(" ") < 3 and not text.startswith("@"):
-        raise InvalidInput(
-            f"exclude {quoted(item)} is neither a date nor a cron expression. Give a date with no "
-            "time and the year first, as '2027-12-25', or an expression such as '* * * * SAT,SUN'."
-        )
+        _refuse_exclusion(item, calendar_hint(re.sub(r"(?i)^holidays?", "", text)))
     if HASHED.search(text):
         raise InvalidInput(f"exclude {quoted(item)} holds H. Give the times to exclude as numbers.")
-    return _cron_text(text)
+    # As an exclusion, five fields mean the whole minute, so a second of 0 cannot be left out.
+    return _cron_text(text, keep_seconds=True)
+
+
+def _refuse_exclusion(item: object, hint: str) -> NoReturn:
+    raise InvalidInput(
+        f"exclude {quoted(item)} is not a date, a cron expression or a calendar.{hint} Give a date "
+        "with no time and the year first, as '2027-12-25', an expression such as "
+        "'* * * * SAT,SUN', or a calendar such as 'holidays:US'."
+    )
 
 
 def seed_of(actor: str, name: str, expression: str) -> str:

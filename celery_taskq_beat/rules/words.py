@@ -1,5 +1,6 @@
 """A schedule's expression in short English words."""
 
+import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import lru_cache
@@ -7,8 +8,9 @@ from itertools import pairwise
 
 from celery_taskq_beat import values
 from celery_taskq_beat.errors import InvalidInput
-from celery_taskq_beat.model import Kind
+from celery_taskq_beat.model import Kind, Roll
 from celery_taskq_beat.rules import cron, rrule_text
+from celery_taskq_beat.rules.calendars import PREFIX, calendars_in
 from celery_taskq_beat.rules.cron import HOUR, MINUTE, SECOND, spans_of, step_of
 from celery_taskq_beat.rules.intervals import relative_unit, step_micros
 from celery_taskq_beat.rules.recurrence import pattern_of
@@ -24,11 +26,37 @@ _WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday",
 _PERIODS = ("year", "month", "week", "day", "hour", "minute", "second")
 _UNITS = {"day": DAY * MICRO, "hour": 3600 * MICRO, "minute": 60 * MICRO, "second": MICRO}
 _MOST_TIMES_LISTED = 4
+_MOST_EXCLUSIONS_LISTED = 3
 
 
 @lru_cache(maxsize=1024)
-def describe(kind: Kind, expression: str) -> str:
+def describe(
+    kind: Kind, expression: str, exclude: tuple[str, ...] = (), roll: Roll = "none"
+) -> str:
     """Never raises: it also labels rows that cannot be read."""
+    words = _expression(kind, expression)
+    if left_out := _left_out(exclude):
+        words += f", except {_listed(left_out)}"
+    return words + (f", rolled to the {values.printable(roll)} open day" if roll != "none" else "")
+
+
+def _left_out(exclude: tuple[str, ...]) -> list[str]:
+    calendars = [f"on {values.printable(name)} holidays" for name in calendars_in(exclude)]
+    others = [item for item in exclude if not item.startswith(PREFIX)]
+    dates = [item for item in others if re.fullmatch(r"[\d-]+", item)]
+    patterns = [
+        _expression("cron", item).removeprefix("every minute ").removeprefix("every second ")
+        for item in others
+        if item not in dates
+    ]
+    if len(patterns) > _MOST_EXCLUSIONS_LISTED:
+        patterns = [f"at the times of {len(patterns):,} expressions"]
+    if len(dates) > _MOST_EXCLUSIONS_LISTED:
+        dates = [f"{len(dates):,} dates"]
+    return [*patterns, *calendars, *(f"on {each}" for each in dates)]
+
+
+def _expression(kind: Kind, expression: str) -> str:
     try:
         if kind == "cron" or kind == "crontab":
             return _cron(expression, both_days=kind == "crontab")
@@ -70,11 +98,12 @@ def _cron(expression: str, both_days: bool) -> str:
     if not by_date.free:
         days = _month_days((*by_date.values, *[-1] * by_date.last_day))
         near = f"the weekday nearest the {_ordinal(by_date.nearest)}"
+        near = "the last weekday" if by_date.nearest == 31 else near
         dates = _hashed(cron.MONTH_DAY, hashed) or (near if by_date.nearest else days)
     if len(by_weekday.values) < 7 or parsed.either_day:
         numbered = (*((day, 0) for day in by_weekday.values), *by_weekday.nth)
         named = _weekdays(
-            [((day - 1) % 7, nth) for day, nth in numbered], bool(dates) and both_days
+            [((day - 1) % 7, nth) for day, nth in numbered], bool(dates) and not parsed.either_day
         )
         weekdays = _hashed(cron.WEEKDAY, hashed) or named
     if len(months.values) < 12:
@@ -90,7 +119,8 @@ def _cron(expression: str, both_days: bool) -> str:
         at = _times(parsed.times)
     if at.startswith("at ") and "every" not in at and not on:
         at = f"every day {at}"
-    return _spaced(at, on, in_months)
+    years = f"during {_listed(_runs(parsed.years, str))}" if parsed.years else ""
+    return _spaced(at, on, in_months, years)
 
 
 def _times(times: Combined) -> str:

@@ -7,6 +7,7 @@ from sqlalchemy import Executable, exists, or_, select
 
 from celery_taskq_beat.model import BEAT_LEASE
 from celery_taskq_beat.store.link import Link
+from celery_taskq_beat.store.schema import HEAD
 from celery_taskq_beat.store.tables import beats, fingerprints, store
 
 _STAMPED_AHEAD = timedelta(minutes=1)  # A later heartbeat is from a clock that was wrong.
@@ -17,6 +18,7 @@ class LiveBeat(NamedTuple):
     fingerprint: str
     started_at: datetime
     seen_at: datetime
+    revision: str | None  # `None` up to release 0.2.0
     youth: int  # higher for a fingerprint that was first seen later
 
 
@@ -46,7 +48,7 @@ def heartbeat(link: Link, beat_id: str, fingerprint: str) -> None:
 
 def _heartbeat(link: Link) -> Executable:
     insert = link.dialect.upsert(beats, ["id"], lambda new: {"seen_at": new.seen_at})
-    return insert.values(started_at=link.clock(), seen_at=link.clock())
+    return insert.values(revision=HEAD, started_at=link.clock(), seen_at=link.clock())
 
 
 def live(link: Link) -> list[LiveBeat]:
@@ -55,12 +57,27 @@ def live(link: Link) -> list[LiveBeat]:
 
 def _live(link: Link) -> Executable:
     return (
-        select(beats, fingerprints.c.id)
+        select(*beats.c[tuple(n for n in LiveBeat._fields if n != "youth")], fingerprints.c.id)
         .join(fingerprints, fingerprints.c.fingerprint == beats.c.fingerprint)
         .where(beats.c.seen_at > link.clock(-BEAT_LEASE))
         .where(beats.c.seen_at < link.clock(_STAMPED_AHEAD))
         .order_by(beats.c.id)
     )
+
+
+def last_seen(link: Link, beat_ids: list[str]) -> dict[str, datetime]:
+    """Of live and dead beats. One that stopped in order is left out."""
+    query = select(beats.c.id, beats.c.seen_at).where(beats.c.id.in_(beat_ids))
+    return {row.id: row.seen_at for row in link.execute(query)}
+
+
+def checked_holidays_version(link: Link) -> str | None:
+    version: str | None = link.execute(select(store.c.holidays_version)).scalar()
+    return version
+
+
+def note_holidays_version(link: Link, version: str | None) -> None:
+    link.execute(store.update().values(holidays_version=version))
 
 
 def leave(link: Link, beat_id: str) -> None:

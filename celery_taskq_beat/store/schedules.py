@@ -6,10 +6,23 @@ from datetime import datetime
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Executable, Insert, and_, func, not_, null, select, true
+from sqlalchemy import (
+    ColumnElement,
+    Executable,
+    Insert,
+    String,
+    and_,
+    func,
+    not_,
+    null,
+    select,
+    true,
+    type_coerce,
+)
 
 from celery_taskq_beat.model import DisabledBy, ScheduleState
 from celery_taskq_beat.rows import Definition, Identity, ScheduleRow
+from celery_taskq_beat.rules.calendars import PREFIX
 from celery_taskq_beat.store import history
 from celery_taskq_beat.store.arrays import array_for
 from celery_taskq_beat.store.bulk import CHUNK, chunks, insert_rows, update_rows
@@ -33,6 +46,7 @@ written = attrgetter(*_WRITTEN)
 _edited = attrgetter(*_EDITED)
 _STATE = tuple(name for name in _EDITED if name not in Definition._fields)
 _ACTORS_PER_QUERY = 20
+_SEARCHED_AT_ONCE = 20_000
 
 _in_use = and_(not_(schedules.c.retired), schedules.c.disabled_by.is_(None))
 STATES: dict[ScheduleState, ColumnElement[bool]] = {
@@ -140,6 +154,17 @@ def page(
 def ids_after(link: Link, after_id: int) -> list[int]:
     query = select(schedules.c.id).where(schedules.c.id > after_id).order_by(schedules.c.id)
     return list(link.execute(query.limit(CHUNK)).scalars())
+
+
+def with_calendars(link: Link, after_id: int) -> tuple[list[int], int | None]:
+    """The next ids of rows that can fire and name a calendar, and where to go on, if anywhere."""
+    following = select(schedules.c.id).where(schedules.c.id > after_id).order_by(schedules.c.id)
+    edge = link.execute(following.offset(_SEARCHED_AT_ONCE).limit(1)).scalar()
+    names_one = type_coerce(schedules.c.exclude, String).contains(f"\n{PREFIX}")
+    query = following.where(names_one, schedules.c.due_at.is_not(None)).limit(CHUNK)
+    query = query if edge is None else query.where(schedules.c.id <= edge)
+    ids = list(link.execute(by_index(query, schedules)).scalars())
+    return ids, ids[-1] if len(ids) == CHUNK else edge
 
 
 def lock_readable(link: Link, ids: Sequence[int]) -> list[ScheduleRow]:

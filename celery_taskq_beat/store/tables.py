@@ -12,6 +12,7 @@ from sqlalchemy import (
     String,
     Table,
     UniqueConstraint,
+    false,
     text,
 )
 
@@ -73,6 +74,8 @@ schedules = Table(
     Column("start_at", Instant),
     Column("end_at", Instant),
     Column("exclude", Lines),
+    Column("roll", String(16), nullable=False, server_default="none"),
+    Column("run_at_start", Boolean, nullable=False, server_default=false()),
     Column("catch_up", String(16), nullable=False),
     Column("catch_up_window", Double, nullable=False),  # seconds
     Column("jitter", Double, nullable=False),  # seconds
@@ -96,6 +99,7 @@ schedules = Table(
     Column("updated_at", Instant, nullable=False),
     UniqueConstraint("actor", "name", name="taskq_schedules_identity"),
     Index("taskq_schedules_due", "due_at", "id"),
+    Index("taskq_schedules_at_start", "run_at_start"),
     _sparse_index("taskq_schedules_disabled", "disabled_by"),
     _sparse_index("taskq_schedules_declared", "declaration"),
     Index(
@@ -116,6 +120,7 @@ backfills = Table(
     Column("last_slot", Instant, nullable=False),
     # It was asked for while the schedule was disabled. Any other pauses during a disable.
     Column("despite_disable", Boolean, nullable=False),
+    Column("backfill_source", String(16)),  # `start` for the one fire of `run_at_start`
     Index("taskq_backfills_due", "due_at", "id"),
     Index("taskq_backfills_schedule", "schedule_id"),
     sqlite_autoincrement=True,
@@ -232,6 +237,7 @@ beats = Table(
     Column("id", Exact(), primary_key=True),
     Column("fingerprint", String(32), nullable=False),
     Column("started_at", Instant, nullable=False),
+    Column("revision", String(32)),  # the latest that its code knows; NULL up to release 0.2.0
     Column("seen_at", Instant, nullable=False),
 )
 
@@ -265,6 +271,7 @@ store = Table(
     Column("oldest_revision", String(32), nullable=False),
     Column("app", Exact()),
     Column("fingerprint", String(32)),  # of the declarations last applied
+    Column("holidays_version", String(64)),  # against which stored slots were last checked
     Column("vacated_at", Instant),  # when a beat last stopped in order
     Column("clock_noticed_at", Instant),  # when the clock was last found to have been ahead
     Column("clock_reached", Instant),  # the latest time that it had shown

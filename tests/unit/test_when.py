@@ -74,7 +74,7 @@ def test_relative_applies_only_to_intervals():
         ("0 0 1,,2 * *", "not valid as the day of month"),
         ("0 0 1,15W * *", "W in a list"),
         ("*/0 * * * *", "not valid as the minute"),
-        ("*/90 * * * *", "Give an interval"),
+        ("*/90 * * * *", "needs an interval"),
         ("H(0-99) * * * *", "not valid as the minute"),
         ("r * * * *", "Write H"),
         ("0 0 31 2 *", "never fires"),
@@ -84,8 +84,6 @@ def test_relative_applies_only_to_intervals():
         ("* * * * \x00", "NUL"),
         ("0 0 12 * * ?", r"write '0 12 \* \* \*'"),
         ("30 0 9 * * mon-fri", r"write '0 9 \* \* MON-FRI 30'"),
-        ("0 15 10 ? * 6L", "L6.*1 is Monday here"),
-        ("0 15 10 * * ? 2027", "no year field"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else None,
 )
@@ -107,7 +105,7 @@ CRON_FIELD = st.just("*") | st.lists(st.sampled_from(CRON_BITS), min_size=1, max
 
 @settings(max_examples=400, derandomize=True, deadline=None, database=None)
 @given(
-    st.lists(CRON_FIELD, min_size=5, max_size=6).map(" ".join)
+    st.lists(CRON_FIELD, min_size=5, max_size=7).map(" ".join)
     | st.lists(st.sampled_from(RULE_BITS), max_size=4, unique=True).map(
         lambda parts: ";".join(parts).replace(";\n", "\n")
     )
@@ -132,7 +130,7 @@ def test_any_text_is_refused_or_usable(text):
         ("*/5 * * * * *", "'* * * * * */5'"),
         ("0 0 12 * * *", "'0 12 * * *'"),
         ("0 30 9 * * 1-5", "'30 9 * * 1-5'"),
-        ("0 12 * * ? *", "'0 12 * * ?'"),
+        ("0 12 * * ? *", "'0 12 * * *'"),
     ],
 )
 def test_an_expression_that_looks_seconds_first_gets_a_hint(expression, advice):

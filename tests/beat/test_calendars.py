@@ -1,0 +1,159 @@
+"""Schedules on holiday calendars, as beat fires them, and as the package changes under them."""
+
+import sys
+from datetime import UTC, date, datetime
+
+import holidays
+import pytest
+
+from celery_taskq_beat import InvalidInput, create_schedule, get_schedule
+from celery_taskq_beat.beat import starting
+from celery_taskq_beat.rules import calendars
+from celery_taskq_beat.store.tables import beats
+from tests.support.manual import run_sql
+
+CLOSED = ["* * * * SAT,SUN", "holidays:US"]
+
+
+def days(fired):
+    return " ".join(f"{task.slot:%m-%d}" for task in fired)
+
+
+def forget_calendars():
+    """As a new process would."""
+    for name, module in list(sys.modules.items()):
+        for each in vars(module).values() if name.startswith("celery_taskq_beat.rules") else ():
+            getattr(each, "cache_clear", lambda: None)()
+
+
+@pytest.fixture
+def package(monkeypatch):
+    """`package(*days)` installs a release of `holidays` in which the US has only these."""
+
+    def install(*march_days, end_year=2100):
+        class US(holidays.HolidayBase):
+            def _populate(self, year):
+                self.update({date(2027, 3, day): "Holiday" for day in march_days})
+
+        US.end_year = end_year
+        monkeypatch.setattr(holidays, "US", US)
+        monkeypatch.setattr(starting, "package_version", lambda: f"{march_days} {end_year}")
+        forget_calendars()
+
+    yield install
+    forget_calendars()
+
+
+def test_declared_and_stored_schedules_roll_alike(app, beat, tasks):
+    options = {"exclude": ["* * * * sat,sun", "Holidays: us"], "roll": " Previous"}
+    app.conf.beat_schedule = {"declared": {"task": "note", "schedule": "0 17 L * *", **options}}
+    handle = create_schedule(tasks.other, "0 17 L * *", **options)
+    assert (handle.exclude, handle.roll) == (tuple(CLOSED), "previous")
+    assert days(beat.advance_to("2027-06-01")) == "03-31 03-31 04-30 04-30 05-28 05-28"
+
+
+def test_schedules_that_differ_only_in_roll_do_not_share_a_plan(beat, tasks):
+    for roll in ("none", "next", "previous"):
+        create_schedule(tasks.note, "0 9 1 * *", name=roll, exclude=CLOSED, roll=roll)
+    beat.advance_to("2027-04-02")
+    coming = [get_schedule("note", roll).next_slot for roll in ("none", "next", "previous")]
+    assert [f"{slot:%m-%d}" for slot in coming] == ["06-01", "05-03", "04-30"]
+
+
+def test_roll_can_be_edited_and_backfilled(beat, tasks):
+    handle = create_schedule(tasks.note, "0 9 6 * *", exclude=CLOSED)  # a Saturday
+    assert f"{handle.update(roll='next').next_slot:%m-%d}" == "03-08"
+    assert handle.backfill(datetime(2027, 1, 1, tzinfo=UTC), beat.now).slots == 2
+    assert days(beat.advance(days=8)) == "01-06 02-08 03-08"
+
+
+@pytest.mark.parametrize("exclude", [None, "0 9 * * SAT,SUN"])
+def test_roll_needs_whole_days(exclude, tasks):
+    with pytest.raises(InvalidInput, match="no whole day"):
+        create_schedule(tasks.note, "0 9 * * *", exclude=exclude, roll="next")
+
+
+@pytest.mark.parametrize(
+    ("when", "roll", "before", "after", "expected"),
+    [
+        ("0 9 10 * *", "none", (), (10,), ""),
+        ("0 9 10 * *", "none", (10,), (), "03-10"),
+        ("0 9 10 * *", "next", (), (10,), "03-11"),
+        ("0 9 10 * *", "next", (10,), (), "03-10"),
+        ("0 9,17 10 * *", "previous", (), (9, 10), "03-08 03-08"),
+        ("0 9 10 * *", "previous", (10,), (), "03-10"),
+        # The package is upgraded at noon on the 5th.
+        ("0 9 8 * *", "previous", (), (8,), "03-05"),  # late, but not lost
+        ("0 9 8 * *", "previous", (8,), (), "03-05"),  # and not again on the 8th
+        ("0 9 5 * *", "next", (), (5,), "03-05"),
+        ("0 9 5,8 * *", "previous", (), (8,), "03-05"),  # It merges with one that has fired.
+    ],
+)
+def test_stored_slots_follow_an_upgrade(beat, tasks, package, when, roll, before, after, expected):
+    package(*before)
+    handle = create_schedule(tasks.note, when, exclude=CLOSED, roll=roll)
+    fired = beat.advance_to("2027-03-05 12:00")
+    beat.restart()
+    package(*after)
+    fired += beat.advance_to("2027-03-20")
+    assert days(fired) == expected
+    assert all(task.sent_at == task.slot for task in fired if task.slot.day > 5)
+    assert handle.skipped() == []
+
+
+def test_a_slot_stored_by_a_process_with_an_older_package_is_checked_when_due(beat, tasks, package):
+    beat.advance(0)
+    package()
+    create_schedule(tasks.note, "0 9 10 * *", exclude=CLOSED, roll="next")
+    package(10)
+    assert days(beat.advance_to("2027-03-20")) == "03-11"
+
+
+def test_a_year_that_is_not_covered_fails_aloud_until_an_upgrade(beat, tasks, package):
+    package(end_year=2027)
+    handle = create_schedule(tasks.note, "0 9 1,31 1,12 *", exclude="holidays:US")
+    with pytest.raises(InvalidInput, match="does not cover 2028"):
+        create_schedule(tasks.other, "0 9 1 1 *", exclude="holidays:US")
+    assert days(beat.advance_to("2028-01-01 10:00")) == "12-01 12-31"
+    assert handle.refresh().state == "enabled" and handle.consecutive_failures > 3
+    assert "'holidays:US' does not cover 2028" in handle.last_fire_error
+    beat.restart()
+    package()
+    assert days(beat.advance(minutes=8)) == "01-01"
+
+
+def test_a_beat_without_the_package_says_so_and_harms_no_other(
+    app, beat, tasks, package, monkeypatch, caplog
+):
+    handle = create_schedule(tasks.note, "0 9 * * *", exclude="holidays:US")
+    create_schedule(tasks.other, "0 9 * * *")
+    entry = {"task": "note", "schedule": "@daily", "exclude": "holidays:US"}
+    app.conf.beat_schedule = {"declared": entry}
+    with monkeypatch.context() as without:
+        without.setitem(sys.modules, "holidays.registry", None)
+        forget_calendars()
+        assert [task.actor for task in beat.advance_to("2027-03-01 10:00")] == ["other"]
+        assert "pip install 'celery-taskq-beat[holidays]'" in handle.refresh().last_fire_error
+        assert "'declared' will not run. Holiday calendars need the holidays" in caplog.text
+    beat.restart()
+    assert [(task.actor, task.slot.hour) for task in beat.advance(minutes=8)] == [("note", 9)]
+
+
+@pytest.mark.parametrize(
+    "options", [{"exclude": "holidays:US"}, {"exclude": "2027-12-25", "roll": "next"}]
+)
+def test_they_are_refused_while_a_beat_that_cannot_read_them_is_live(app, beat, tasks, options):
+    beat.tick()
+    plain = create_schedule(tasks.other, "@daily")
+    run_sql(app, beats.update().values(revision=None))  # as 0.2.0 writes its heartbeat
+    with pytest.raises(InvalidInput, match="older release"):
+        create_schedule(tasks.note, "@daily", **options)
+    with pytest.raises(InvalidInput, match="older release"):
+        plain.update(**options)
+    assert plain.refresh().exclude == ()
+    beat.restart()
+    assert plain.update(**options).exclude != ()
+
+
+def test_the_packages_version_is_known():
+    assert calendars.package_version() == holidays.__version__
