@@ -176,7 +176,7 @@ def test_resend(beat):
 
 
 def test_an_unstarted_fire_is_resent_as_its_next_copy(beat, tasks):
-    schedule_once(tasks.note.s(1).set(countdown=600), run_in=0, idempotency_key="charge")
+    create_schedule(tasks.note.s(1).set(countdown=600), "@yearly").run_now()
     (first,) = beat.tick()
     beat.clock.advance(100)
     assert resend(first.id).id == first.id
