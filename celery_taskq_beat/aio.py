@@ -247,6 +247,7 @@ class AsyncScheduleHandle(ScheduleFields):
     update = _method(ScheduleHandle.update)
     delete = _method(ScheduleHandle.delete)
     skip_next = _method(ScheduleHandle.skip_next)
+    unskip = _method(ScheduleHandle.unskip)
     run_now = _method(ScheduleHandle.run_now)
     backfill = _method(ScheduleHandle.backfill)
     pending_backfills = _method(ScheduleHandle.pending_backfills)

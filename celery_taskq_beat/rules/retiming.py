@@ -1,4 +1,4 @@
-"""What a schedule owes once its timing has changed. docs/changes.md has the rule as a table."""
+"""What a schedule owes once its timing has changed. docs/edits.md has the rule as a table."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -235,8 +235,10 @@ def _on_new_rule(
     if last and coming and periods.is_same_turn(last, coming):
         # An owed slot, or one that only a zone or an `H` has moved, makes one fire for both rules.
         is_later = _shown(coming, new).replace(tzinfo=None) > _shown(last, old).replace(tzinfo=None)
-        fires_owed = carry.owed and not new.disabled_by and new.catch_up != "none"
-        if fires_owed if carry.owed else not (is_rewritten and is_later):
+        # Stock beat would run a declaration on the day of `coming`, so that day must have a fire.
+        stands_in = not is_declared or _shown(coming, new).date() == _shown(now, new).date()
+        stands_in = stands_in and not new.disabled_by and new.catch_up != "none"
+        if stands_in if carry.owed else not (is_rewritten and is_later):
             return with_record(new, "edited", coming), carry._replace(rule_from=coming)
     return new, carry
 
