@@ -62,13 +62,15 @@ def enlist_replacement(
     replacement: Signature, attempt: Attempt, headers: Mapping[str, Any], task_id: str, actor: str
 ) -> int:
     """Makes what replaces a running task part of its fire. Returns its longest countdown."""
-    replaced = attempt.member or Member(attempt.fire_id, True, 1, 0, task_id, actor)
+    replaced = attempt.member or Member(attempt.fire_id, is_last=True)
     nodes = list(_walk(replacement))
     tasks = [
         (node, is_last and replaced.is_last)
         for node, is_last in nodes
         if not isinstance(node, _COMPOSITE) and not _is_other_member(node, task_id)
     ]
+    if not replaced.actor:
+        replaced = replaced._replace(fire_task_id=task_id, actor=actor)
     ends = replaced.ends + max(0, sum(is_last for _, is_last in tasks) - 1)
     pause = max(replaced.pause, _longest_pause(nodes, datetime.now(UTC)))
     for number, (task, is_last) in enumerate(tasks):

@@ -71,6 +71,7 @@ class Settings:
     url: str | None = _setting(None, _url)
     schema: str | None = _setting(None, values.key)
     engine_options: Mapping[str, Any] = _setting({}, _mapping)
+    guard: bool = _setting(True, values.flag)
     auto_migrate: bool = _setting(True, values.flag)
     tick_interval: timedelta = _setting(timedelta(seconds=1), values.period)
     tick_deadline: timedelta = _setting(timedelta(seconds=5), values.period)

@@ -1,52 +1,67 @@
 """One delivery of one of a fire's tasks, as its headers describe it, and how it can end."""
 
+import os
 import re
-import secrets
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
+from uuid import NAMESPACE_OID, uuid5
 
 from celery_taskq_beat.headers import COPY, FIRE
 from celery_taskq_beat.values import MAX_COUNT
 
 # Names the one task that the other headers are meant for, as tasks may hand theirs to children.
 BINDING = "taskq_task"
-# On a message that a worker has put back: its doubt.
-POSTPONED = "taskq_postponed"
 
 _FIRE_ID = re.compile(r"[\w-]{1,36}", re.ASCII)
 
-# `requeued` comes back as the same attempt, `retrying` as the next one. `ignored` ends a branch
-# without an error. `replaced` lives on in other tasks.
+# `requeued` comes back in the same turn, `retrying` in the next one. `ignored` ends a branch
+# without an error. `replaced` lives on in other tasks. `unused` gives a claim back.
 Ending = Literal[
     "succeeded", "failed", "revoked", "expired", "lost",
-    "retrying", "requeued", "ignored", "replaced",
+    "retrying", "requeued", "ignored", "replaced", "unused",
 ]  # fmt: skip
-
-# Why a delivery must not run without the store: another delivery of the same attempt may have
-# run, or it has been waiting behind a fire that it must not overlap.
-Doubt = Literal["repeat", "behind"]
 
 
 class Member(NamedTuple):
-    """A task's place in a canvas."""
+    """The place of a task that is claimed on a row of its own, as in a canvas."""
 
     id: str
-    is_last: bool  # nothing of the canvas follows it
-    ends: int  # how many last tasks the canvas has
-    pause: int  # the longest countdown in the canvas, in seconds
-    fire_task_id: str
-    actor: str
-    is_poller: bool = False  # Celery's own task that waits for a chord's header
+    is_last: bool = False  # nothing of the canvas follows it
+    ends: int = 1  # how many last tasks the canvas has
+    pause: int = 0  # the longest countdown in the canvas, in seconds
+    fire_task_id: str = ""
+    actor: str = ""
+    # It has no say in the fire's state: Celery's poller for a chord, a broadcast in a further
+    # queue, or a further message that one run sends to itself.
+    is_aside: bool = False
+
+
+_MEMBER_KEYS = (*Member._fields[:-1], "is_poller")  # as 0.2.0 reads them
 
 
 class Attempt(NamedTuple):
     fire_id: str
     copy: int
-    retries: int
-    token: str  # tells this delivery from any other
+    turn: int  # how often the task had sent itself again. Celery's `retries` may say otherwise.
+    token: str  # tells this claim from any other
     member: Member | None = None
-    doubt: Doubt | None = None
+    is_wary: bool = False  # it may not take over from a worker that has fallen silent
+
+    def anew(self, route: str | None = None) -> "Attempt":
+        """For another claim. A `route` stands for one of the queues that an exchange feeds.
+
+        It is kept in the token, with the turn, so that the store knows them of the latest claim.
+        """
+        route = route or route_in(self.token)[0]
+        token = f"{route}.{self.turn}.{os.urandom(7).hex()}" if route else os.urandom(16).hex()
+        return Attempt(self.fire_id, self.copy, self.turn, token, self.member)
+
+    def aside(self, seed: object) -> "Attempt":
+        """The same delivery on a row of its own, which equal seeds share."""
+        member = self.member or Member(self.fire_id)
+        member_id = str(uuid5(NAMESPACE_OID, f"{member.id}/{seed}"))
+        return self._replace(member=member._replace(id=member_id, is_aside=True))
 
 
 class Outcome(NamedTuple):
@@ -58,41 +73,52 @@ class Outcome(NamedTuple):
     finished_at: datetime | None = None
 
 
-def binding(fire_id: str, task_id: str, member: Member | None = None) -> dict[str, Any]:
-    return {BINDING: {"fire": fire_id, "task": task_id, "member": member and member._asdict()}}
+class Entry(NamedTuple):
+    """What a worker brings to the store: an attempt's outcome, or with none, its claim."""
+
+    attempt: Attempt
+    outcome: Outcome | None = None
+
+
+def route_in(token: str | None) -> tuple[str | None, int]:
+    """The route and the turn of a claim whose message came through a named exchange."""
+    if not token or "." not in token:
+        return None, 0
+    route, turn, _ = token.split(".")
+    return route, int(turn)
+
+
+def binding(
+    fire_id: str, task_id: str, member: Member | None = None, **more: object
+) -> dict[str, Any]:
+    place = member and dict(zip(_MEMBER_KEYS, member, strict=True))
+    return {BINDING: {"fire": fire_id, "task": task_id, "member": place, **more}}
+
+
+def binding_in(headers: Mapping[str, Any]) -> Mapping[str, Any]:
+    found = headers.get(BINDING)
+    return found if isinstance(found, dict) and found.get("fire") == headers.get(FIRE) else {}
 
 
 def bound_task(headers: Mapping[str, Any]) -> str | None:
     """The task id that the headers are for. A fire's only task is bound when it is received."""
-    task_id: str | None = _binding_in(headers).get("task")
+    task_id: str | None = binding_in(headers).get("task")
     return task_id
 
 
-def attempt_of(
-    headers: Mapping[str, Any] | None,
-    task_id: str,
-    retries: int = 0,
-    *,
-    is_redelivered: bool = False,
-) -> Attempt | None:
+def attempt_of(headers: Mapping[str, Any] | None, task_id: str, retries: int = 0) -> Attempt | None:
     """A new attempt, or `None` unless the headers make this very task part of a fire."""
-    if not headers or FIRE not in headers or bound_task(headers) not in (None, task_id):
+    if not headers or FIRE not in headers:
+        return None
+    bound = binding_in(headers)
+    if bound.get("task", task_id) != task_id:
         return None
     try:
-        copy, retries = int(headers[COPY]), int(retries or 0)
-        place = _binding_in(headers).get("member")
-        member = Member._make(place[field] for field in Member._fields) if place else None
-        if not _FIRE_ID.fullmatch(headers[FIRE]) or max(abs(copy), abs(retries)) >= MAX_COUNT:
+        copy, turn = int(headers[COPY]), int(retries or 0) + int(bound.get("extra_turns", 0))
+        place = bound.get("member")
+        member = Member._make(place[key] for key in _MEMBER_KEYS) if place else None
+        if not _FIRE_ID.fullmatch(headers[FIRE]) or max(abs(copy), abs(turn)) >= MAX_COUNT:
             return None
     except (KeyError, TypeError, ValueError):
         return None
-    mark = headers.get(POSTPONED) or None
-    is_later_copy = copy > 1 and not retries  # Only the winning copy retries.
-    is_repeat = is_redelivered or is_later_copy or mark not in (None, "behind")
-    doubt: Doubt | None = "repeat" if is_repeat else mark
-    return Attempt(headers[FIRE], copy, retries, secrets.token_hex(16), member, doubt)
-
-
-def _binding_in(headers: Mapping[str, Any]) -> Mapping[str, Any]:
-    found = headers.get(BINDING)
-    return found if isinstance(found, dict) and found.get("fire") == headers.get(FIRE) else {}
+    return Attempt(headers[FIRE], copy, turn, os.urandom(16).hex(), member)

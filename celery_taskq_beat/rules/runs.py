@@ -3,20 +3,21 @@
 from datetime import datetime, timedelta
 from typing import Literal, NamedTuple
 
-from celery_taskq_beat.model import RUN_LEASE, FireState, Overlap, Source
-from celery_taskq_beat.rules.attempts import Attempt, Doubt, Ending, Outcome
-from celery_taskq_beat.rules.life_cycle import ENDED
+from celery_taskq_beat.model import RUN_LEASE, FireState
+from celery_taskq_beat.rules.attempts import Attempt, Ending, route_in
+from celery_taskq_beat.rules.life_cycle import ENDED, Transition
 
-_STATES: dict[Ending, str] = {
-    "succeeded": "succeeded",
-    "ignored": "succeeded",
-    "replaced": "succeeded",
-    "failed": "failed",
-    "revoked": "revoked",
-    "expired": "expired",
-    "lost": "lost",
-    "retrying": "retrying",
-    "requeued": "retrying",
+ENDINGS: dict[Ending, Transition] = {
+    "succeeded": Transition.SUCCEED,
+    "ignored": Transition.SUCCEED,
+    "replaced": Transition.SUCCEED,
+    "failed": Transition.FAIL,
+    "revoked": Transition.REVOKE,
+    "expired": Transition.EXPIRE,
+    "lost": Transition.DIE,
+    "retrying": Transition.RETRY,
+    "requeued": Transition.RETRY,
+    "unused": Transition.RETRY,
 }
 
 
@@ -25,18 +26,17 @@ class Verdict(NamedTuple):
     # `readmit` never leaves the guard: it asks for a decision under admission's locks.
     action: Literal["run", "drop", "wait", "revoke", "readmit"]
     reason: str = ""
+    aside: Attempt | None = None  # what it runs as, if not as the attempt that asked
 
 
 RUN = Verdict("run")
 READMIT = Verdict("readmit")
 DUPLICATE = Verdict("drop", "another copy started first")
 FINISHED = Verdict("drop", "this attempt has already ended")
-ALIVE = Verdict("wait", "an earlier delivery is still running")
+ALIVE = Verdict("wait", "an earlier delivery may still be running")
 BEHIND = Verdict("wait", "a fire that it must not overlap is unfinished")
-BUSY = Verdict("wait", "the store is busy")
-BLIND = Verdict("wait", "it may be a duplicate, and the store is out of reach")
-SETTLING = Verdict("wait", "other workers may not have told yet what they ran during an outage")
-UNRECORDED = Verdict("run", "the store is out of reach or has no such fire")
+UNANSWERED = Verdict("wait", "the store has not granted its claim")
+UNRECORDED = Verdict("run", "there is no store that knows this fire")
 
 
 class Run(NamedTuple):
@@ -46,7 +46,7 @@ class Run(NamedTuple):
     seen_at: datetime
     started_at: datetime | None
     winning_copy: int | None
-    retries: int
+    retries: int  # the latest turn
     attempt: str | None
     error: str | None
     late: bool
@@ -64,7 +64,6 @@ class Case(NamedTuple):
     fire: Run
     own: Run | None  # the fire again, or the member's row if there is one yet
     actor: str
-    source: Source
     schedule_id: int | None
     idempotency_key: str | None
     ends_reached: int | None
@@ -76,25 +75,22 @@ def safely_within(pending_timeout: timedelta) -> timedelta:
     return pending_timeout - min(pending_timeout / 2, timedelta(minutes=1))
 
 
-def without_store(attempt: Attempt, *, is_shared: bool) -> Verdict:
-    """A first delivery runs. A likely duplicate waits, unless the store may never be in reach."""
-    return BLIND if attempt.doubt and is_shared else UNRECORDED
-
-
-def doubt_after(attempt: Attempt, verdict: Verdict) -> Doubt | None:
-    """What a delivery that must wait takes along."""
-    if attempt.doubt == "repeat" or verdict == ALIVE:
-        return "repeat"
-    return attempt.doubt if verdict == BUSY else "behind"
+def is_broadcast(attempt: Attempt, run: Run | None) -> bool:
+    """Whether the row was claimed for the same message in another queue, or has moved on."""
+    if run is None or run.winning_copy != attempt.copy or run.state == "revoked":
+        return False
+    ours, theirs = route_in(attempt.token), route_in(run.attempt)
+    return bool(ours[0] and theirs[0]) and ours != theirs and attempt.turn <= theirs[1]
 
 
 def judge(attempt: Attempt, case: Case, pending_timeout: timedelta) -> Verdict:
+    """The rule for starting."""
     fire, member = case.fire, attempt.member
     if member is None and case.ends_reached is not None:
         return FINISHED  # Its replacement has taken over.
     if case.own and (obstacle := _among_deliveries(attempt, case.own, case.now)):
         return obstacle
-    if member and member.is_poller:
+    if member and member.is_aside:
         return RUN
     if fire.is_cancelled:
         return Verdict("revoke", fire.error or "revoked")
@@ -111,34 +107,22 @@ def _among_deliveries(attempt: Attempt, run: Run, now: datetime) -> Verdict | No
         return DUPLICATE
     if run.state in ("revoked", "expired"):
         return None if run.is_cancelled else FINISHED
-    if attempt.retries != run.retries:
-        return FINISHED if attempt.retries < run.retries else None
-    if run.state == "running":
-        return None if run.seen_at < now - RUN_LEASE else ALIVE
+    if attempt.turn != run.retries:
+        return FINISHED if attempt.turn < run.retries else None
+    if run.state == "running" and run.seen_at >= now - RUN_LEASE:
+        return ALIVE
+    if attempt.is_wary and (run.state == "running" or (run.state == "lost" and run.late)):
+        return ALIVE  # Its lease may have lapsed in an outage of the store.
     return FINISHED if run.state in ENDED else None
 
 
-def readmit(
-    case: Case, overlap: Overlap, *, overlaps: bool, collides: bool, key_is_taken: bool
-) -> Verdict:
-    """For a fire that had stopped blocking others, given what has been admitted since."""
-    is_slot = case.source == "schedule"
+def readmit(case: Case, *, has_rival: bool, key_is_taken: bool) -> Verdict:
+    """For a fire that had stopped blocking others, given what has happened since."""
     if case.resent_as:
         return Verdict("revoke", f"It turned up after it had been resent as {case.resent_as}.")
     if key_is_taken:
         return Verdict("revoke", "It turned up late, and another fire has its idempotency key.")
-    if overlaps:
-        is_superseded = overlap == "cancel_other" and case.fire.started_at is None
-        if is_slot and (overlap == "skip" or is_superseded):
-            return Verdict("revoke", f"It turned up late, and overlap={overlap!r} suppressed it.")
-        return BEHIND
-    if collides and is_slot and overlap in ("allow", "skip"):
-        return Verdict("revoke", "It turned up late, and singleton=True suppressed it.")
-    return BEHIND if collides else RUN
-
-
-def state_after(outcome: Outcome) -> FireState:
-    return FireState(_STATES[outcome.ending])
+    return BEHIND if has_rival else RUN
 
 
 def canvas_lease(due_at: datetime, pending_timeout: timedelta) -> datetime:

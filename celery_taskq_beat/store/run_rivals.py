@@ -2,12 +2,14 @@
 
 from datetime import timedelta
 
-from sqlalchemy import ColumnElement, select
+from sqlalchemy import select
 
-from celery_taskq_beat.model import Overlap
+from celery_taskq_beat.model import FireState, Overlap
+from celery_taskq_beat.store.bulk import chunks
 from celery_taskq_beat.store.link import Link
-from celery_taskq_beat.store.load import blocking, blocking_its_schedule
+from celery_taskq_beat.store.load import blocking, blocking_its_schedule, by_schedule
 from celery_taskq_beat.store.tables import fires, keys, schedules
+from celery_taskq_beat.store.transitions import is_in
 
 
 def lock_schedule(link: Link, schedule_id: int | None) -> Overlap:
@@ -18,14 +20,25 @@ def lock_schedule(link: Link, schedule_id: int | None) -> Overlap:
     return link.execute(query).scalar() or "buffer_all"  # Deleted: the strictest that drops none.
 
 
-def in_schedule(link: Link, fire_id: str, schedule_id: int | None, timeout: timedelta) -> bool:
-    return _has_rival(
-        link, fire_id, (fires.c.schedule_id == schedule_id) & blocking_its_schedule(link, timeout)
-    )
+def has_started(
+    link: Link, fire_id: str, schedule_id: int | None, actor: str | None, timeout: timedelta
+) -> bool:
+    """Whether another fire of that schedule or that actor has started and is unfinished.
 
-
-def in_actor(link: Link, fire_id: str, actor: str, timeout: timedelta) -> bool:
-    return _has_rival(link, fire_id, (fires.c.actor == actor) & blocking(link, timeout))
+    Those that have not started become late too, so that they ask again when they turn up.
+    """
+    others, changed = select(fires.c.id).where(fires.c.id != fire_id), fires.update()
+    queries = [others.where(fires.c.actor == actor, blocking(link, timeout))] if actor else []
+    if schedule_id is not None:
+        of_schedule = fires.c.schedule_id == schedule_id, blocking_its_schedule(link, timeout)
+        queries.append(by_schedule(others).where(*of_schedule))
+    is_unstarted = is_in(fires, FireState.UNSENT, FireState.SENT)
+    # Late fires start only under admission's locks, so they need not wait for each other.
+    is_ahead = is_in(fires, FireState.RUNNING) | (~is_unstarted & ~fires.c.late)
+    for query in queries:
+        for chunk in chunks(link.execute(query.where(is_unstarted, ~fires.c.late)).scalars().all()):
+            link.execute(changed.where(fires.c.id.in_(chunk), is_unstarted).values(late=True))
+    return any(link.execute(query.where(is_ahead).limit(1)).first() for query in queries)
 
 
 def for_key(link: Link, fire_id: str, idempotency_key: str | None) -> bool:
@@ -33,10 +46,3 @@ def for_key(link: Link, fire_id: str, idempotency_key: str | None) -> bool:
         return False
     query = select(keys.c.fire_id).where(keys.c.idempotency_key == idempotency_key)
     return link.execute(query.with_for_update()).scalar() not in (None, fire_id)
-
-
-def _has_rival(link: Link, fire_id: str, among: ColumnElement[bool]) -> bool:
-    # Other late fires start only under the same locks, so they need not wait for each other.
-    is_ahead = ~fires.c.late | (fires.c.state == "running")
-    query = select(fires.c.id).where(among, is_ahead)
-    return link.execute(query.where(fires.c.id != fire_id).limit(1)).first() is not None

@@ -48,7 +48,7 @@ members = Table(
     Index("taskq_members_state", "state", "fire_id"),
 )
 
-# At most one row. Workers touch it while they still hold records of runs from an outage.
+# Only workers of 0.2.0 use it, and they may run on this store during an upgrade.
 catching_up = Table(
     "taskq_catching_up",
     metadata,

@@ -1,7 +1,6 @@
 """The leases of running fires and members."""
 
 from collections.abc import Sequence
-from datetime import datetime
 from typing import Any
 
 from sqlalchemy import ColumnElement, Executable, Table, exists, or_, select
@@ -12,26 +11,19 @@ from celery_taskq_beat.rules.life_cycle import Transition
 from celery_taskq_beat.store.bulk import chunks
 from celery_taskq_beat.store.link import Link
 from celery_taskq_beat.store.queries import change_among, delete_among
-from celery_taskq_beat.store.run_tables import catching_up, members
+from celery_taskq_beat.store.run_tables import members
 from celery_taskq_beat.store.tables import fires
 from celery_taskq_beat.store.transitions import move
 
 LOST = "Its worker stopped reporting."
 
 
-def renew(link: Link, attempts: Sequence[Attempt]) -> list[Attempt]:
-    """Extends the leases, also of runs wrongly taken for lost. Returns those that hold none."""
-    unheld = []
+def renew(link: Link, attempts: Sequence[Attempt]) -> None:
+    """Extends the leases, also of runs wrongly taken for lost."""
     for table in (fires, members):
         for chunk in chunks([each for each in attempts if table_of(each) is table]):
-            chosen = {
-                "keys": [each.fire_id for each in chunk],
-                "tokens": [each.token for each in chunk],
-            }
-            if link.execute(link.prepared(_renew, table), chosen).rowcount < len(chunk):
-                known = set(link.execute(link.prepared(_tokens, table), chosen).scalars())
-                unheld += [each for each in chunk if each.token not in known]
-    return unheld
+            keys, tokens = [each.fire_id for each in chunk], [each.token for each in chunk]
+            link.execute(link.prepared(_renew, table), {"keys": keys, "tokens": tokens})
 
 
 def mark_lost(link: Link) -> int:
@@ -43,18 +35,6 @@ def mark_lost(link: Link) -> int:
     lost = change_among(link, _lose, abandoned, fires)
     change_among(link, _release_stalled, abandoned)
     return lost
-
-
-def note_catching_up(link: Link) -> None:
-    upsert = link.dialect.upsert(catching_up, ["id"], lambda new: {"seen_at": new.seen_at})
-    link.execute(upsert.values(id=1, seen_at=link.clock()))
-
-
-def last_catching_up(link: Link) -> datetime | None:
-    """It asks for the lock, so that a read-only server fails it as it would a claim."""
-    query = select(catching_up.c.seen_at).with_for_update()
-    seen_at: datetime | None = link.execute(query).scalar()
-    return seen_at
 
 
 def delete_members(link: Link, fire_ids: Sequence[str]) -> None:
@@ -91,10 +71,6 @@ def _renew(link: Link, table: Table) -> Executable:
         .where(held)
         .values(seen_at=link.clock(), finished_at=None, error=None)
     )
-
-
-def _tokens(link: Link, table: Table) -> Executable:
-    return select(table.c.attempt).where(_held(link, table))
 
 
 def _has_lapsed(link: Link, table: Table) -> ColumnElement[bool]:

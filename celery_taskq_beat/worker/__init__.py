@@ -11,6 +11,6 @@ def install() -> None:
 
 
 def _on_worker_init(sender: Any, **_: object) -> None:
-    from celery_taskq_beat.worker.startup import set_up
+    from celery_taskq_beat.worker.celery_hooks.startup import set_up
 
     set_up(sender)

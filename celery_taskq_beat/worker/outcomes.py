@@ -2,7 +2,7 @@
 
 from datetime import datetime, timedelta
 
-from celery.exceptions import Ignore, MaxRetriesExceededError, Reject, Retry
+from celery.exceptions import Ignore, MaxRetriesExceededError, Retry, WorkerLostError
 
 from celery_taskq_beat.rules.attempts import Outcome
 from celery_taskq_beat.settings import Settings
@@ -11,27 +11,18 @@ from celery_taskq_beat.values import printable
 _MESSAGE_LENGTH = 500
 
 
-class Replaced(Ignore):
-    """The `Ignore` with which `Task.replace` ends, when the replacement is part of the fire."""
-
-    pause = 0  # the replacement's longest countdown
-
-
 def outcome_of(
-    raised: object, settings: Settings, now: datetime, *, can_requeue: bool = False
+    raised: object, settings: Settings, now: datetime, handover: Outcome | None = None
 ) -> Outcome:
-    """`raised` is `None` for a task that returned."""
-    if raised is None:
-        return Outcome("succeeded")
-    if isinstance(raised, Replaced):
-        return Outcome("replaced", resume_at=now + timedelta(seconds=raised.pause))
-    if isinstance(raised, Ignore):
-        return Outcome("ignored")
+    """`raised` is `None` for a task that returned. With a `handover`, the fire goes on."""
     if isinstance(raised, Retry):
         error = describe(raised.exc, settings) if raised.exc else None
         return Outcome("retrying", error, _resume_at(raised.when, now))
-    is_requeued = isinstance(raised, Reject) and raised.requeue and can_requeue
-    return Outcome("requeued" if is_requeued else "failed", describe(raised, settings))
+    if raised is None or isinstance(raised, Ignore):
+        return handover or Outcome("ignored" if raised else "succeeded")
+    is_lost = isinstance(raised, WorkerLostError | SystemExit)
+    outcome = handover or Outcome("lost" if is_lost else "failed")
+    return outcome._replace(error=describe(raised, settings))
 
 
 def describe(error: object, settings: Settings) -> str:

@@ -1,7 +1,6 @@
 """A worker loses its broker while a task runs, and another one gets the message again."""
 
 from contextlib import closing
-from datetime import timedelta
 
 import psutil
 import pytest
@@ -20,8 +19,8 @@ from celery_taskq_beat.rules import runs
 from celery_taskq_beat.worker import keeper
 
 keeper.RUN_RENEWAL = timedelta(seconds=1)
-runs.RUN_LEASE = timedelta(seconds=10)
-lookout.CALM_SECONDS = 6
+runs.RUN_LEASE = timedelta(seconds=4)
+fire_request.WARY_SECONDS = 6
 
 class LoseTheBrokerAgain(bootsteps.StartStopStep):
     requires = ["celery.worker.consumer.tasks:Tasks"]
@@ -58,20 +57,21 @@ def first_worker(site, broker_proxy):
     return site.project.worker(pool="prefork", concurrency=1, env=env)
 
 
-def test_a_run_without_the_store_is_not_repeated_as_the_store_returns(
+def test_a_lease_that_lapsed_in_an_outage_lets_no_redelivery_run(
     site, first_worker, store_proxy, broker_proxy
 ):
-    store_proxy.refuse()
     site.started(fire := site.fire("gated", "gate"))
     other = site.project.worker(pool="threads")
-
-    first_worker.freeze()  # It is slower than the broker to act on the store's return.
-    store_proxy.resume()
+    store_proxy.refuse()
     broker_proxy.refuse()
-    other.wait_for_log(f"[{fire.task_id}] received")
+    other.wait_for_log("Fires wait")
+
+    first_worker.freeze()  # It is slower than the other to act on the store's return.
+    site.change(fire, seen_at=site.row(fire).seen_at.replace(year=2020))
+    store_proxy.resume()
     site.wait_for(site.fire("add"), "succeeded")
     first_worker.thaw()
-    site.wait_for(fire, "running")
+    wait_until(lambda: site.row(fire).seen_at.year > 2020, "a renewal")
     site.open("gate")
     broker_proxy.resume()
 
@@ -79,13 +79,13 @@ def test_a_run_without_the_store_is_not_repeated_as_the_store_returns(
     assert (site.row(fire).state, len(site.runs_of(fire))) == ("succeeded", 1)
 
 
-def start_as_the_broker_goes(site, worker, broker_proxy, meanwhile=lambda: None):
+def start_as_the_broker_goes(site, worker, broker_proxy):
     """Gives a running fire of which Celery has not heard that it was accepted, and its process."""
     site.wait_for(site.fire("add"), "succeeded")
     [pool_process] = psutil.Process(worker.pid).children()
     pool_process.suspend()
-    meanwhile()
     fire = site.fire("gated", "gate")
+    site.wait_for(fire, "running")
     # By the time that it has the next message, the pool has written out this one.
     worker.wait_for_log(f"[{site.fire('add').task_id}] received")
     broker_proxy.refuse()
@@ -96,10 +96,9 @@ def start_as_the_broker_goes(site, worker, broker_proxy, meanwhile=lambda: None)
 
 
 def test_a_task_that_starts_just_as_the_broker_goes_is_still_reported(
-    site, first_worker, store_proxy, broker_proxy
+    site, first_worker, broker_proxy
 ):
-    fire, _ = start_as_the_broker_goes(site, first_worker, broker_proxy, store_proxy.refuse)
-    store_proxy.resume()
+    fire, _ = start_as_the_broker_goes(site, first_worker, broker_proxy)
 
     site.wait_for(fire, "running")
     site.open("gate")
@@ -120,31 +119,7 @@ def test_such_a_task_runs_again_if_its_process_dies_unheard(site, first_worker, 
     assert len(site.runs_of(fire)) == 2
 
 
-def test_a_copy_that_waited_for_the_pool_is_judged_when_its_turn_comes(site, broker, store_proxy):
-    other_queue = broker.queue("other")
-    site.project.worker("-Q", other_queue, pool="prefork", concurrency=1, wait=False)
-    second = site.project.worker(pool="prefork", concurrency=1, wait=False)
-    site.started(site.fire("gated", "first is free", options={"queue": other_queue}))
-    busy = site.fire("gated", "second is free")
-    site.started(busy)
-    fire = site.send(site.add("gated", "gate"), 1, queue=other_queue)
-    site.send(fire, 2)
-    second.wait_for_log(f"[{fire.task_id}] received")
-    long_enough = site.row(busy).seen_at + timedelta(seconds=9)
-    wait_until(lambda: site.row(busy).seen_at > long_enough, "the copy's hold to end")
-
-    store_proxy.refuse()
-    site.open("first is free")
-    site.started(fire)
-    second.wait_for_log("may be repeats wait")  # Its next look comes within half a second.
-    store_proxy.resume()
-    site.open("second is free")
-
-    site.wait_for_drops(fire.task_id)
-    assert len(site.runs_of(fire)) == 1
-
-
-def test_a_message_that_never_started_runs_once_after_the_wait(site, first_worker, broker_proxy):
+def test_a_message_that_never_started_runs_once(site, first_worker, broker_proxy):
     site.started(site.fire("gated", "gate"))
     fire = site.fire("add")
     first_worker.wait_for_log(f"[{fire.task_id}] received")

@@ -67,7 +67,7 @@ def test_a_half_sent_chord_that_is_sent_again_ends_once(make_site, migrated_url,
 
 @on_redis
 @on_postgresql
-def test_a_run_costs_two_statements_and_another_task_none(make_site, migrated_url):
+def test_a_run_costs_two_statements_at_most_and_another_task_none(make_site, migrated_url):
     site = make_site(migrated_url, backend="redis", source=COUNT_STATEMENTS)
     site.project.worker(pool="prefork", concurrency=1)
     site.app.send_task("note")
@@ -77,7 +77,7 @@ def test_a_run_costs_two_statements_and_another_task_none(make_site, migrated_ur
     before = len(site.project.runs("statement"))
     for fire in [site.fire("add") for _ in range(10)]:
         site.wait_for(fire, "succeeded")
-    assert len(site.project.runs("statement")) - before == 20
+    assert len(site.project.runs("statement")) - before <= 20
 
 
 @on_postgresql
@@ -90,7 +90,8 @@ def test_a_killed_workers_runs_are_lost_and_a_late_ack_runs_again(make_site, mig
     heir = site.project.worker()
     doomed.kill()
     site.open("gate")
-    wait_until(lambda: heir.log.count(f"[{unacked.task_id}] received") >= 2, "it to be put back")
+    heir.wait_for_log(f"[{unacked.task_id}] received")
+    site.wait_for(site.fire("add"), "succeeded")
     assert len(site.runs_of(unacked)) == 1
 
     assert mark_lost_after_the_lease(migrated_url) == 2
@@ -130,26 +131,21 @@ def hold_the_gil(_):
 @pytest.mark.parametrize(
     ("pool", "fault"), [("prefork", "stall"), ("gevent", "stall"), ("solo", "refuse")]
 )
-def test_without_the_store_tasks_run_and_are_recorded_after(
+def test_without_the_store_fires_wait_and_other_tasks_run(
     make_site, migrated_url, proxy_to, pool, fault
 ):
     proxy = proxy_to(migrated_url)
     site = make_site(migrated_url, backend="redis", taskq_url=proxy.url)
     site.project.worker(pool=pool)
     getattr(proxy, fault)()
-    site.wait_for_result(first := site.fire("add"), "SUCCESS")
-    site.send(first, 2)
-    # Waiting out the store for each of these would take minutes.
-    fires = [first, *(site.fire("add") for _ in range(100))]
-    site.project.wait_for_runs(len(fires), timeout=30)
-    assert {site.row(fire).state for fire in fires} == {"sent"}
+    fires = [site.send(site.add("add", options={"time_limit": 1.5}), 1, 2) for _ in range(50)]
+    site.app.send_task("note")
+    assert [run.task for run in site.project.wait_for_runs(1, timeout=30)] == ["note"]
 
-    resumed_at = datetime.now(UTC)
     proxy.resume()
-    assert all(site.wait_for(fire, "succeeded") for fire in fires)
-    assert site.row(first).finished_at < resumed_at
-    site.wait_for_drops(first.task_id)
-    assert len(site.project.runs()) == len(fires)
+    for fire in fires:
+        site.wait_for(fire, "succeeded"), site.wait_for_drops(fire.task_id)
+    assert len(site.project.runs(task="add")) == len(fires)
 
 
 @on_redis
@@ -161,7 +157,7 @@ def test_a_busy_file_lets_no_copy_through(make_site, migrated_url):
     site.wait_for(fire, "succeeded")
     with site.database.transaction():
         site.send(fire, 2)
-        wait_until(lambda: worker.log.count(f"[{fire.task_id}] received") >= 3, "it to be put back")
+        worker.wait_for_log("Fires wait")
     site.wait_for_drops(fire.task_id)
     assert len(site.runs_of(fire)) == 1
 
@@ -190,8 +186,7 @@ def test_importing_the_package_is_enough_and_a_stopping_worker_records_all(make_
     site = make_site(migrated_url)
     script = "from proj import app; app.Worker(pool='solo', loglevel='INFO').start()"
     worker = site.project.spawn("embedded", "-c", script)
-    # With so short a limit, the record is left to the main process's thread.
-    fire = site.send(site.add("add", options={"time_limit": 5}), 1, 2)
+    fire = site.send(site.add("add"), 1, 2)
     site.wait_for_drops(fire.task_id)
     worker.terminate()
     assert site.row(fire).state == "succeeded"

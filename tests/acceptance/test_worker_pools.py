@@ -1,6 +1,7 @@
 """The guard in real workers. Each pool has one worker, which all tests here share."""
 
 from datetime import UTC, datetime, timedelta
+from itertools import pairwise
 from uuid import uuid4
 
 import pytest
@@ -175,13 +176,10 @@ class Redeliveries:
         gate = uuid4().hex
         fire = site.fire("gated", gate)
         site.started(fire)
-        site.send(fire, 1, 1, 1)
-        wait_until(
-            lambda: site.worker.log.count(f"[{fire.task_id}] received") >= 7, "all to return"
-        )
+        site.send(fire, *[1] * 20)  # more than the worker prefetches
         site.wait_for(site.fire("add"), "succeeded")
         site.open(gate)
-        site.wait_for_drops(fire.task_id, 3)
+        site.wait_for_drops(fire.task_id, 20)
         assert (len(site.runs_of(fire)), site.result_of(fire)) == (1, ("SUCCESS", "through"))
 
 
@@ -206,13 +204,14 @@ class TestPrefork(StoppablePool, Canvases, Redeliveries):
         if state == "succeeded":
             assert (site.result_of(lone), site.result_of(fire)) == (("SUCCESS", 5), ("SUCCESS", 6))
 
-    def test_a_late_one_off_waits_for_the_singleton_admitted_since(self, site):
-        late, rival = site.add("lonely"), site.add("lonely")
-        site.change(late, seen_at=datetime.now(UTC) - timedelta(hours=2))
-        site.send(late)
-        wait_until(lambda: site.row(late).late, "the late fire to be held back")
-        ended = site.wait_for(site.send(rival), "succeeded").finished_at
-        assert site.wait_for(late, "succeeded").started_at > ended
+    def test_fires_that_were_long_in_the_queue_run_one_at_a_time(self, site):
+        fires = [site.add("lonely") for _ in range(4)]
+        for fire in fires[:-1]:
+            site.change(fire, seen_at=datetime.now(UTC) - timedelta(hours=2))
+        site.wait_for(site.send(fires[0]), "succeeded")
+        rows = [site.wait_for(fire, "succeeded") for fire in [*map(site.send, fires[1:])]]
+        spans = sorted((row.started_at, row.finished_at) for row in rows)
+        assert all(earlier[1] <= later[0] for earlier, later in pairwise(spans))
 
     def test_a_killed_process_means_lost_unless_celery_tries_again(self, site):
         lost, *others = map(site.fire, ("dying", "dying_requeued", "dying_retried"))
@@ -235,3 +234,7 @@ class TestThreads(AnyPool, Redeliveries):
 
 class TestGevent(StoppablePool, Redeliveries):
     setting = ("gevent", "postgresql", "redis", "database")
+
+
+class TestEventlet(AnyPool, Redeliveries):
+    setting = ("eventlet", "postgresql", "rabbitmq", "redis")

@@ -3,9 +3,9 @@
 from datetime import timedelta
 from unittest.mock import ANY
 
-from sqlalchemy import true
-
+from celery_taskq_beat.model import FireState
 from celery_taskq_beat.rules import runs
+from celery_taskq_beat.rules.life_cycle import Transition
 from celery_taskq_beat.store import due, fires, keys, load, once, run_rivals
 
 BREAKS = {}
@@ -41,7 +41,7 @@ def outbox_takeover(patch):
 
 @breaks("twice", "wrong history", "never ended", "lost")
 def settling_only_unsent(patch):
-    patch.setattr(fires, "_still_unsent", true())
+    patch.setattr(Transition.SEND, "sources", tuple(FireState))
 
 
 @breaks("twice")
@@ -81,7 +81,7 @@ def singleton_count(patch):
 
 @breaks("overlap")
 def admitting_late_fires_anew(patch):
-    patch.setattr(run_rivals, "_has_rival", lambda *_: False)
+    patch.setattr(run_rivals, "has_started", lambda *_: False)
 
 
 @breaks("early")

@@ -4,8 +4,7 @@ from contextlib import contextmanager, suppress
 
 from celery_taskq_beat import StoreUnavailable
 from celery_taskq_beat.model import RUN_LEASE
-from celery_taskq_beat.rules.attempts import POSTPONED, Outcome, attempt_of
-from celery_taskq_beat.rules.runs import doubt_after
+from celery_taskq_beat.rules.attempts import Outcome, attempt_of
 from tests.model.faults import Blocked, Crash
 from tests.model.promises import Run
 
@@ -63,10 +62,7 @@ class Worker:
             run = Run(message, attempt, min(times), is_cut_off=max(times) - min(times) > RUN_LEASE)
             world.promises.note_start(run)
             self.held.append(run)
-        elif action == "wait":
-            mark = {POSTPONED: doubt_after(attempt, verdict)}
-            world.broker.append(message._replace(headers=message.headers | mark))
-        elif action is None:  # It was never acknowledged.
+        elif action in ("wait", None):  # It was never acknowledged.
             world.broker.append(message)
 
     def _finish(self, run, ending, fault=None):

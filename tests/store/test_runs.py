@@ -2,9 +2,9 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from datetime import timedelta
-from itertools import count
+from itertools import count, product
 
 import pytest
 from celery import Task, chain, chord, group
@@ -12,18 +12,19 @@ from celery.exceptions import Ignore
 from sqlalchemy import event, func, select
 from sqlalchemy.exc import OperationalError
 
-from celery_taskq_beat import StoreUnavailable, canvas
+from celery_taskq_beat import InternalError, canvas
 from celery_taskq_beat.headers import headers_of
+from celery_taskq_beat.model import FireState
 from celery_taskq_beat.rules import runs as rules
-from celery_taskq_beat.rules.attempts import Outcome, attempt_of
+from celery_taskq_beat.rules.attempts import Entry, Outcome, attempt_of
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.store import keys, load, runs, tables
+from celery_taskq_beat.store import keys, load, run_batches, run_claims, runs, tables
 from celery_taskq_beat.store.run_tables import members
 from celery_taskq_beat.testing import ManualClock
 from celery_taskq_beat.worker.context import current_fire
 from celery_taskq_beat.worker.guard import Guard
 from celery_taskq_beat.worker.inline import run_inline
-from celery_taskq_beat.worker.keeper import Keeper
+from celery_taskq_beat.worker.keeper import Keeper, Ticket
 from tests.support.fires import SLOT, Outbox, delivery, new_fire
 
 SUCCEEDED = Outcome("succeeded")
@@ -110,9 +111,7 @@ def world(app, migrated_url):
 
 def statements_of(guard):
     seen = []
-    event.listen(
-        guard.access.database.engine, "before_cursor_execute", lambda *a: seen.append(a[2])
-    )
+    event.listen(guard.database.engine, "before_cursor_execute", lambda *a: seen.append(a[2]))
     return seen
 
 
@@ -153,11 +152,9 @@ def test_a_retry_blocks_from_its_eta_and_runs_once(world):
     assert world.start(delivery(fire)) == "drop"
     world.clock.advance(hours=2, minutes=30)
     assert world.blocks(fire)
-    seen = statements_of(world.guard)
     world.run(delivery(fire, retries=1))
     row = world.row(fire)
     assert (row.state, row.retries, row.started_at, row.error) == ("succeeded", 1, SLOT, None)
-    assert len(seen) == 2
     assert world.start(delivery(fire, retries=1)) == "drop"
 
 
@@ -215,7 +212,7 @@ def test_lost_gives_way_to_a_renewal_and_to_a_real_outcome(world):
 def test_the_keeper_renews_all_long_runs_in_one_statement_and_short_ones_in_none(world):
     keeper, fires = Keeper(world.guard), [world.add() for _ in range(20)]
     for fire in fires:
-        keeper.hold(world.running(fire))
+        granted(keeper, delivery(fire))
     seen = statements_of(world.guard)
     keeper.step()
     assert not seen
@@ -226,72 +223,155 @@ def test_the_keeper_renews_all_long_runs_in_one_statement_and_short_ones_in_none
     assert world.mark_lost() == 0
 
 
-def test_what_ran_during_an_outage_is_recorded_after(world):
-    ended, running = world.add(), world.add()
-    world.clock.advance(minutes=5)
-    times = {"started_at": SLOT, "finished_at": SLOT + timedelta(seconds=1)}
-    world.guard.finish(delivery(ended), Outcome("succeeded", **times))
-    world.guard.renew([delivery(running)])
-    row = world.row(ended)
-    assert (row.state, row.started_at, row.finished_at) == ("succeeded", *times.values())
-    assert world.state(running) == "running"
-    assert world.start(delivery(ended, 2)) == world.start(delivery(running, 2)) == "drop"
+def ask(keeper, attempt, **more):
+    answers = []
+    return keeper.submit(Ticket(Entry(attempt), answers.append, **more)), answers
 
 
-def test_a_delivery_that_cannot_be_running_is_not_claimed_by_a_renewal(world):
-    fire = world.add()
-    world.guard.renew([delivery(fire, copy=2), delivery(fire, is_redelivered=True)])
-    assert world.state(fire) == "sent"
-
-
-def test_an_unsettled_repeat_is_dropped_or_waits_and_claims_nothing(world):
-    ended, unclaimed, lapsed = world.add(), world.add(), world.add()
-    world.run(delivery(ended))
-    world.running(lapsed)
-    world.clock.advance(minutes=1)
-    repeats = [delivery(fire, is_redelivered=True) for fire in (ended, unclaimed, lapsed)]
-    assert [world.guard.screen(each).action for each in repeats] == ["drop", "wait", "wait"]
-    assert world.state(unclaimed) == "sent"
-
-
-def test_a_worker_that_is_catching_up_holds_back_the_repeats_of_all(world):
-    slow, watching = Keeper(world.guard), Keeper(world.guard)
-    fires = [world.add() for _ in range(60)]
-    for fire in fires:
-        slow.report(delivery(fire), SUCCEEDED)
-    with refusing(world.guard), pytest.raises(StoreUnavailable):
-        slow.step()
-
-    while not watching.lookout.release("a repeat", world.clock.monotonic()):
-        assert world.clock.monotonic() < 60
-        slow.step(), watching.step()
-        world.clock.advance(0.5)
-    assert {world.state(fire) for fire in fires} == {"succeeded"}
-
-
-def test_a_store_that_is_not_migrated_holds_up_only_the_repeats(world, caplog):
-    keeper, fire = Keeper(world.guard), world.add()
-    keeper.report(world.running(fire), SUCCEEDED)
-    with refusing(world.guard), pytest.raises(StoreUnavailable):
-        keeper.step()
-    keeper.lookout.expect("a repeat", 0)
-    with refusing(world.guard, "taskq_catching_up"):
-        for _ in range(20):
-            world.clock.advance(1)
-            keeper.step()
-    assert (world.state(fire), keeper.lookout.release("a repeat", 20)) == ("succeeded", False)
-    assert caplog.text.count("may be repeats wait") == 1
+def granted(keeper, attempt):
+    ticket, answers = ask(keeper, attempt)
+    keeper.step()
+    assert (answers, keeper.use(ticket)) == ([rules.RUN], True)
+    return attempt
 
 
 @contextmanager
-def refusing(guard, table=""):
-    def refuse(_connection, _cursor, statement, *_):
-        if table in statement:
-            raise OperationalError(None, None, OSError("refused"))
+def failing(guard, error, when="before_cursor_execute", only=""):
+    def fail(_connection, _cursor, _statement, parameters, *_):
+        if only in str(parameters):
+            raise error
 
-    event.listen(guard.access.database.engine, "before_cursor_execute", refuse)
+    event.listen(guard.database.engine, when, fail)
     yield
-    event.remove(guard.access.database.engine, "before_cursor_execute", refuse)
+    event.remove(guard.database.engine, when, fail)
+
+
+OUTAGE = OperationalError(None, None, OSError("refused"))
+
+
+def test_a_batch_of_claims_and_outcomes_is_one_statement(world):
+    ending, starting = [world.add() for _ in range(3)], [world.add() for _ in range(5)]
+    outcomes = [SUCCEEDED, Outcome("failed", "Böom 'a' \"b\" \\ 💥"), Outcome("revoked", "null")]
+    entries = [
+        *map(Entry, map(world.running, ending), outcomes),
+        *map(Entry, map(delivery, starting)),
+    ]
+    seen = statements_of(world.guard)
+    assert (dict(world.guard.settle(entries)), len(seen)) == (dict.fromkeys(entries, rules.RUN), 1)
+    assert [(row.state, row.error) for row in map(world.row, ending)] == [o[:2] for o in outcomes]
+    assert {(row.state, row.finished_at) for row in map(world.row, starting)} == {("running", None)}
+
+
+def test_a_batch_may_hold_copies_and_strangers(world):
+    fire, other = world.add(), world.add()
+    claims = [*(delivery(fire, copy) for copy in (2, 1, 2)), delivery(other), delivery(new_fire())]
+    verdicts = dict(world.guard.settle([Entry(claim) for claim in claims]))
+    assert [verdicts[Entry(claim)] for claim in claims] == [
+        rules.RUN, rules.DUPLICATE, rules.ALIVE, rules.RUN, rules.UNRECORDED
+    ]  # fmt: skip
+
+
+def test_the_batch_starts_only_what_the_rule_would(world):
+    fire, timeout, started = world.add(), world.runtime.settings.pending_timeout, 0
+    names = ("state", "late", "winning_copy", "ends_reached", "seen_at")
+    times = (SLOT, SLOT - timedelta(minutes=59))
+    for values in product(FireState, (False, True), (None, 1), (None, 0), times):
+        world.change(fire, attempt=None, **dict(zip(names, values, strict=True)))
+        attempt = delivery(fire)
+        with world.database.transaction() as link:
+            case = run_claims.examine(link, attempt)
+            if run_batches.apply(link, [Entry(attempt)], "w", timeout):
+                assert rules.judge(attempt, case, rules.safely_within(timeout)) == rules.RUN
+                started += 1
+    assert started == 3
+
+
+def test_in_an_outage_claims_wait_and_outcomes_are_kept(world):
+    keeper, ended, waiting = Keeper(world.guard), world.add(), world.add()
+    recorded = []
+    keeper.report(granted(keeper, delivery(ended)), SUCCEEDED, recorded.append)
+    with failing(world.guard, OUTAGE):
+        _, answers = ask(keeper, delivery(waiting))
+        keeper.step()
+        assert answers == ask(keeper, delivery(waiting))[1] == [rules.UNANSWERED]
+        world.clock.advance(minutes=5)
+        keeper.step()
+    assert (world.mark_lost(), recorded) == (1, [])
+    keeper.step()
+    assert (world.state(ended), world.row(ended).finished_at) == ("succeeded", SLOT)
+    assert recorded == [rules.RUN]
+    granted(keeper, delivery(waiting))
+
+
+def test_a_claim_that_landed_unheard_is_given_back(world):
+    keeper, fire = Keeper(world.guard), world.add()
+    before = world.row(fire)
+    with failing(world.guard, OUTAGE, "after_cursor_execute"):
+        _, answers = ask(keeper, delivery(fire))
+        keeper.step()
+    assert answers == [rules.UNANSWERED]
+    keeper.step()
+    assert world.row(fire) == before
+    granted(keeper, delivery(fire, copy=2))
+
+
+@pytest.mark.parametrize(("patience", "seconds"), [(0.1, 0.2), (10, 11)])
+def test_a_claim_that_is_not_used_in_time_is_given_back(world, patience, seconds):
+    keeper, fire = Keeper(world.guard), world.add()
+    ticket, _ = ask(keeper, delivery(fire), patience=patience)
+    keeper.step()
+    assert world.state(fire) == "running"
+    world.clock.advance(seconds)
+    keeper.step()
+    assert (world.state(fire), world.row(fire).started_at) == ("sent", None)
+    assert not keeper.use(ticket)
+
+
+def test_a_worker_that_froze_after_its_claim_asks_again(world):
+    keeper = Keeper(world.guard)
+    ticket, _ = ask(keeper, delivery(world.add()))
+    keeper.step()
+    world.clock.advance(seconds=31)
+    assert not keeper.use(ticket)
+
+
+def test_a_fault_in_our_own_sql_stops_one_fire_and_is_no_outage(world, caplog):
+    keeper, unlucky, other = Keeper(world.guard), world.add(), world.add()
+    with failing(world.guard, InternalError("wrong"), only=unlucky.id):
+        answers = [ask(keeper, delivery(fire))[1] for fire in (unlucky, other)]
+        keeper.step()
+    assert (answers, keeper.is_down) == ([[rules.UNANSWERED], [rules.RUN]], False)
+    assert "InternalError" in caplog.text
+
+
+def test_a_wary_redelivery_does_not_trust_a_lapsed_lease(world):
+    fire, died = world.add(), world.add()
+    world.running(fire)
+    world.run(delivery(died), Outcome("lost"))
+    world.clock.advance(minutes=5)
+    for _ in range(2):
+        assert world.start(delivery(fire)._replace(is_wary=True)) == "wait"
+        world.mark_lost()
+    assert (
+        world.start(delivery(died)._replace(is_wary=True)) == world.start(delivery(fire)) == "run"
+    )
+
+
+def test_a_broadcast_runs_once_in_each_queue_and_so_does_its_retry(world):
+    fire = world.add()
+
+    def offer(queue, ending="succeeded", **which):
+        attempt = delivery(fire, **which).anew(queue)
+        verdict = world.guard.start(attempt)
+        if verdict.action == "run":
+            world.guard.finish(verdict.aside or attempt, Outcome(ending))
+        return verdict.action
+
+    assert [offer("a", "retrying"), offer("b", "failed"), offer("a")] == ["run", "run", "drop"]
+    assert (offer("c", copy=2), world.state(fire)) == ("drop", "retrying")
+    assert [offer(queue, retries=1) for queue in "caabc"] == ["run", "run", "drop", "run", "drop"]
+    assert [offer(queue) for queue in "abcc"] == ["drop", "drop", "run", "drop"]
+    assert world.state(fire) == "succeeded"
 
 
 def test_an_unknown_fire_runs_and_is_recorded_if_it_appears(world):
@@ -315,41 +395,41 @@ def test_a_cancelled_fire_is_revoked_by_one_copy(world):
 
 
 @pytest.mark.parametrize(
-    ("actor", "source", "overlap", "action"),
+    ("actor", "source", "overlap"),
     [
-        ("note", "schedule", "allow", "run"),
-        ("note", "schedule", "skip", "revoke"),
-        ("note", "schedule", "cancel_other", "revoke"),
-        ("note", "schedule", "buffer_one", "wait"),
-        ("note", "schedule", "buffer_all", "wait"),
-        ("note", "manual", "skip", "wait"),
-        ("lonely", "schedule", "allow", "revoke"),
-        ("lonely", "schedule", "buffer_all", "wait"),
-        ("lonely", "once", None, "wait"),
-        ("lonely", "call", None, "wait"),
+        ("note", "schedule", "skip"),
+        ("note", "schedule", "cancel_other"),
+        ("note", "schedule", "buffer_one"),
+        ("note", "manual", "skip"),
+        ("lonely", "schedule", "allow"),
+        ("lonely", "once", None),
     ],
 )
 @pytest.mark.parametrize("history", ["unstarted", "retrying", "lost"])
-def test_what_turns_up_late_is_admitted_anew(world, history, actor, source, overlap, action):
+def test_what_turns_up_late_waits_only_for_what_has_started(world, history, actor, source, overlap):
     fields = {"source": source, "schedule_id": overlap and world.schedule(overlap)}
     late = world.add(actor, **fields)
     if history != "unstarted":
         world.run(delivery(late), Outcome(history))
-        action = "wait" if overlap == "cancel_other" else action
     retries = int(history == "retrying")
     world.clock.advance(minutes=61)
     assert not world.blocks(late)
-    rival = world.add(actor, **fields)
+    rival, behind = world.running(world.add(actor, **fields)), world.add(actor, **fields)
 
-    assert world.start(delivery(late, retries=retries)) == action
-    if action == "revoke":
-        assert (world.state(late), "late" in world.row(late).error) == ("revoked", True)
-    if action == "wait":
-        assert world.blocks(late)
-        attempt = world.running(rival)
-        assert world.start(delivery(late, retries=retries)) == "wait"
-        world.guard.finish(attempt, SUCCEEDED)
-        world.running(late, retries=retries)
+    assert (world.start(delivery(late, retries=retries)), world.blocks(late)) == ("wait", True)
+    world.guard.finish(rival, SUCCEEDED)
+    attempt = world.running(late, retries=retries)
+    assert world.start(delivery(behind)) == "wait"
+    world.guard.finish(attempt, SUCCEEDED)
+    world.running(behind)
+
+
+def test_a_late_slot_that_may_overlap_runs_at_once(world):
+    fields = {"source": "schedule", "schedule_id": world.schedule("allow")}
+    late = world.add(**fields)
+    world.clock.advance(hours=2)
+    world.running(world.add(**fields))
+    world.running(late)
 
 
 def test_a_late_slot_of_a_deleted_schedule_waits_its_turn(world):
@@ -392,40 +472,20 @@ def test_a_locked_row_makes_a_copy_wait_rather_than_run(world):
     world.running(fire)
     with closing(impatient), world.database.transaction() as link:
         link.execute(tables.fires.update().values(copy=2))
-        assert impatient.start(delivery(fire, 2)) == rules.BUSY
+        assert impatient.start(delivery(fire, 2)) == rules.UNANSWERED
     assert world.start(delivery(fire, 2)) == "drop"
 
 
-def test_a_full_pool_makes_a_copy_wait_rather_than_run(world):
-    fire, impatient = world.add(), Guard(world.runtime, "w2", timeout=0.2)
-    with closing(impatient), ExitStack() as taken:
-        for _ in range(15):
-            taken.enter_context(impatient.access.database.connect())
-        assert impatient.start(delivery(fire)) == rules.BUSY
-
-
-def test_a_store_without_tables_lets_tasks_run_and_a_missing_file_is_not_made(
+def test_fires_wait_for_a_store_without_tables_and_a_missing_file_is_not_made(
     app, store_url, tmp_path
 ):
     app.conf.taskq_url = store_url
     with closing(Guard(Runtime.of(app), "w")) as guard:
+        assert guard.start(delivery(new_fire())) == rules.UNANSWERED
+    app.conf.taskq_guard = False
+    with closing(Guard(Runtime.of(app), "w")) as guard:
         assert guard.start(delivery(new_fire())) == rules.UNRECORDED
-        assert guard.start(delivery(new_fire(), copy=2, retries=1)) == rules.UNRECORDED
-        for doubt in ({"copy": 2}, {"is_redelivered": True}):
-            assert guard.start(delivery(new_fire(), **doubt)) == rules.BLIND
-        assert guard.start(delivery(new_fire())._replace(doubt="behind")) == rules.BLIND
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize("store_kind", ["postgresql", "mysql"])
-def test_a_frozen_server_is_told_from_a_busy_one(app, migrated_url, proxy_to):
-    proxy = proxy_to(migrated_url)
-    with closing(World(app, proxy.url)) as world:
-        fire, guard = world.add(), Guard(world.runtime, "w2", timeout=0.5)
-        proxy.stall()
-        assert (guard.start(delivery(fire)), guard.access.is_silent) == (rules.UNRECORDED, True)
-        proxy.resume()
-        assert guard.access.probe()
 
 
 def test_a_chord_ends_with_its_body_and_each_member_runs_once(world):

@@ -19,9 +19,9 @@ def new_fire(actor="note", **fields):
     return NewFire(**{"actor": actor, "slot": SLOT, "due_at": SLOT} | usual | fields)
 
 
-def delivery(fire, copy=1, retries=0, **more):
+def delivery(fire, copy=1, retries=0):
     """A new attempt, as a worker would read it from that message."""
-    return attempt_of(headers_of(fire, copy), fire.task_id, retries, **more)
+    return attempt_of(headers_of(fire, copy), fire.task_id, retries)
 
 
 class Outbox:

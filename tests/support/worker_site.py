@@ -15,11 +15,10 @@ from tests.support.waiting import wait_until
 
 # Shorter waits than the product's, which a test would only sit out.
 HURRY = """
-from celery_taskq_beat.rules import lookout
-from celery_taskq_beat.worker import delivery
+from celery_taskq_beat.worker.celery_hooks import request as fire_request
 
-delivery.WAIT_SECONDS = 0.3
-lookout.CALM_SECONDS = 1
+fire_request.WAIT_SECONDS = 0.3
+fire_request.WARY_SECONDS = 1
 """
 TASKS = Path(__file__).with_name("worker_tasks.py").read_text()
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from celery import Celery, bootsteps
@@ -13,7 +13,7 @@ from celery_taskq_beat.model import Policy
 from celery_taskq_beat.settings import read_settings
 
 if TYPE_CHECKING:
-    from celery_taskq_beat.worker.reception import Reception
+    from celery_taskq_beat.worker.celery_hooks.reception import Reception
 
 POLLER = "celery.chord_unlock"
 
@@ -38,35 +38,66 @@ def _adopt_schedule_file(app: Celery, filename: str | None) -> None:
 
 
 def _check(app: Celery) -> None:
-    has_url = read_settings(app).url is not None
-    if has_url or any(
+    settings = read_settings(app)
+    if settings.url or any(
         hasattr(task, rule) for task in app.tasks.values() for rule in Policy._fields
     ):
         from celery_taskq_beat import admission
         from celery_taskq_beat.runtime import Runtime
 
-        Runtime.of(app).database.engine  # noqa: B018  It finds a missing driver, unconnected.
+        if settings.guard:
+            Runtime.of(app).database.engine  # noqa: B018  It finds a missing driver, unconnected.
         admission.check_tasks(app)
 
 
-class GuardStep(bootsteps.Step):
+class GuardStep(bootsteps.StartStopStep):
     """Turns the messages of fires aside, at the price of one look at the others' headers."""
 
+    requires = ("celery.worker.consumer.tasks:Tasks",)
+
     def __init__(self, consumer: Any, **_: object) -> None:
+        self.reception: Reception | None = None
         self._consumer = consumer
+        self._queue = ""  # of the message that is being received
         consumer.update_strategies = partial(self._update_strategies, consumer.update_strategies)
         consumer.on_unknown_task = partial(self._on_unknown_task, consumer.on_unknown_task)
 
-    @cached_property
-    def _reception(self) -> "Reception":
-        from celery_taskq_beat.worker.reception import Reception
+    def start(self, consumer: Any) -> None:
+        self._watch_queues(consumer.task_consumer)
+        if self.reception:
+            self.reception.start()
 
-        return Reception(self._consumer)
+    def stop(self, _consumer: Any) -> None:
+        if self.reception:
+            self.reception.stop()
+
+    shutdown = stop
+
+    def _open(self) -> "Reception":
+        if self.reception is None:
+            from celery_taskq_beat.worker.celery_hooks.reception import Reception
+
+            self.reception = Reception(self._consumer)
+            self.reception.start()
+        self.reception.queue = self._queue
+        return self.reception
+
+    def _watch_queues(self, tasks: Any) -> None:
+        """A message does not say which queue it came from, so each queue gets its own callback."""
+        consume, receive = tasks._basic_consume, tasks._receive_callback
+
+        def consume_noting(queue: Any, *args: Any, **kwargs: Any) -> Any:
+            def on_message(message: Any) -> Any:
+                self._queue = queue.name
+                return receive(message)
+
+            tasks._receive_callback = on_message
+            return consume(queue, *args, **kwargs)
+
+        tasks._basic_consume = consume_noting
 
     def _update_strategies(self, original: Callable[[], None]) -> None:
         original()
-        if "_reception" in vars(self):  # After a lost connection, the broker has them again.
-            self._reception.keeper.lookout.forget_all()
         strategies = self._consumer.strategies
         for name in self._consumer.app.tasks:
             strategies[name] = self._diverting(name, strategies[name])
@@ -77,7 +108,8 @@ class GuardStep(bootsteps.Step):
         def handle(message: Any, *args: Any, **kwargs: Any) -> Any:
             nonlocal guarded
             if FIRE in (message.headers or ()) or (name == POLLER and polled_headers(message)):
-                guarded = guarded or self._reception.strategy_for(name)
+                reception = self._open()
+                guarded = guarded or reception.strategy_for(name)
                 return guarded(message, *args, **kwargs)
             return usual(message, *args, **kwargs)
 
@@ -86,8 +118,15 @@ class GuardStep(bootsteps.Step):
     def _on_unknown_task(
         self, original: Callable[..., None], body: Any, message: Any, error: Exception
     ) -> None:
-        if FIRE not in (message.headers or ()) or self._reception.may_fail(message, error):
+        if FIRE not in (message.headers or ()) or self._open().may_fail(message, error):
             original(body, message, error)
+
+
+def unstarted_fires(consumer: Any) -> list[str]:
+    """The fires whose messages the worker holds and has not started. Any thread may ask."""
+    steps = (step for step in consumer.steps if isinstance(step, GuardStep))
+    held = (tuple(step.reception.unstarted) for step in steps if step.reception)
+    return [request.attempt.fire_id for requests in held for request in requests]
 
 
 def polled_headers(message: Any) -> dict[str, Any] | None:

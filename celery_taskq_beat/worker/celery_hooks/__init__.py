@@ -1,0 +1,1 @@
+"""All that leans on the internals of Celery's worker."""

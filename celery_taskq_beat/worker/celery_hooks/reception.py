@@ -1,0 +1,192 @@
+"""Receives the messages of fires in the worker's main process."""
+
+import atexit
+import logging
+import queue
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import cache, partial
+from hashlib import blake2b
+from typing import Any
+
+from celery.bootsteps import RUN
+from celery.exceptions import InvalidTaskError, NotRegistered
+from celery.utils.imports import symbol_by_name
+from celery.worker import state
+from kombu.exceptions import ContentDisallowed, DecodeError
+
+from celery_taskq_beat.rules.attempts import Attempt, Entry, Outcome, attempt_of, bound_task
+from celery_taskq_beat.rules.runs import Verdict
+from celery_taskq_beat.runtime import Runtime
+from celery_taskq_beat.worker import lineage
+from celery_taskq_beat.worker.celery_hooks.request import FireRequest
+from celery_taskq_beat.worker.celery_hooks.startup import POLLER, polled_headers
+from celery_taskq_beat.worker.celery_hooks.waiting import ROUTED, WaitingRoom
+from celery_taskq_beat.worker.guard import Guard
+from celery_taskq_beat.worker.keeper import Keeper, Ticket
+from celery_taskq_beat.worker.outcomes import describe
+
+logger = logging.getLogger(__name__)
+
+# While tasks are this quick, a round trip to the store would leave the pool idle. So fires are
+# then claimed as they arrive, if only a few are ahead of them.
+_QUICK_SECONDS = 0.01
+_QUICK_IN_A_ROW = 8
+_MOST_AHEAD = 16
+
+
+class Reception:
+    def __init__(self, consumer: Any) -> None:
+        self.consumer = consumer
+        self.queue = ""  # of the message that is being received
+        self.unstarted: dict[FireRequest, None] = {}
+        guard = Guard(Runtime.of(consumer.app), consumer.hostname)
+        self.keeper = Keeper(guard, batch=min(consumer.initial_prefetch_count or 32, 32))
+        self.keeper.start(forks=consumer.pool.uses_semaphore)
+        self.waiting = WaitingRoom(consumer, self.keeper)
+        # Celery then offers a request only when a process is free, and on its event loop.
+        self.waits_on_loop = bool(consumer.hub and consumer.pool.uses_semaphore)
+        self._quick_runs, self._quick_until = 0, 0.0
+        self._posts: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        self._is_ringing = False
+        self._door, self._bell = socket.socketpair()
+        if not consumer.hub:  # Under gevent and eventlet, this is a greenlet.
+            threading.Thread(target=self._read_forever, name="taskq-answers", daemon=True).start()
+        atexit.register(self.keeper.flush)
+
+    def start(self) -> None:
+        if self.consumer.hub:
+            self.consumer.hub.add_reader(self._door, self._read_posts)
+        self.waiting.start()
+
+    def stop(self) -> None:
+        """The worker is stopping, or has lost its broker, which will deliver these again."""
+        requests, self.unstarted = self.unstarted, {}
+        for request in tuple(requests):
+            request.abandon()
+        self.flush()
+        self.waiting.stop()
+
+    def flush(self) -> None:
+        self.keeper.flush()
+        self.waiting.send_replies()
+
+    @property
+    def is_stopping(self) -> bool:
+        return bool(self.consumer.blueprint.state != RUN)
+
+    def post(self, call: Callable[..., object], *args: Any) -> None:
+        """Has Celery's own thread make the call."""
+        self._posts.append((call, args))
+        if not self._is_ringing:
+            self._is_ringing = True
+            self._bell.send(b".")
+
+    def answer_box(self) -> tuple[Callable[[Verdict], object], Callable[[], Verdict]]:
+        """A function for the keeper to answer with, and one that waits for that."""
+        if self.consumer.pool.is_green:
+            green: queue.Queue[Verdict] = queue.Queue()
+            return partial(self.post, green.put), green.get
+        box: queue.SimpleQueue[Verdict] = queue.SimpleQueue()
+        return box.put, box.get
+
+    def note_runtime(self, seconds: float | None) -> None:
+        is_quick = seconds is not None and seconds < _QUICK_SECONDS
+        self._quick_runs = self._quick_runs + 1 if is_quick else 0
+        self._quick_until = time.monotonic() + 5 * _QUICK_SECONDS
+
+    def is_brisk(self) -> bool:
+        if self._quick_runs < _QUICK_IN_A_ROW or time.monotonic() > self._quick_until:
+            return False
+        places = self.consumer.pool.limit
+        # The solo pool runs each task as it arrives.
+        is_solo = type(self.consumer.pool).__module__.endswith(".solo")
+        return not is_solo and len(state.reserved_requests) < min(5 * places, places + _MOST_AHEAD)
+
+    def strategy_for(self, name: str) -> Callable[..., Any]:
+        """The task's own strategy once more, with requests that become `FireRequest`s."""
+        task, adopt = self.consumer.app.tasks[name], self._adopt
+        usual = task.Request
+
+        class Arriving(symbol_by_name(usual)):  # type: ignore[misc]
+            def __init__(self, *args: Any, **kwargs: Any) -> None:
+                super().__init__(*args, **kwargs)
+                adopt(self, fire_class(type(self)))
+
+        # Celery derives a class from the task's, and ours must override that one's methods.
+        fire_class: Any = cache(lambda derived: type("Request", (FireRequest, derived), {}))
+        lineage.follow(task)
+        task.Request = Arriving
+        try:
+            return partial(self._handle, task.start_strategy(self.consumer.app, self.consumer))
+        finally:
+            task.Request = usual
+
+    def may_fail(self, message: Any, error: Exception) -> bool:
+        """Records a message that cannot become a request, or drops it if it is a duplicate."""
+        headers = message.headers
+        attempt = attempt_of(headers, headers.get("id"), headers.get("retries"))
+        if attempt is None:
+            return True
+        error = NotRegistered(headers.get("task")) if isinstance(error, KeyError) else error
+        outcome = Outcome("failed", describe(error, self.keeper.guard.runtime.settings))
+        answer, wait = self.answer_box()
+        self.keeper.submit(Ticket(Entry(attempt, outcome), answer))
+        action = wait().action
+        if action == "drop":
+            message.ack_log_error(logger, self.consumer.connection_errors)
+        elif action == "wait":
+            self.keeper.report(attempt, outcome)
+        return action != "drop"
+
+    def _handle(
+        self, strategy: Callable[..., Any], message: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        try:
+            strategy(message, *args, **kwargs)
+        except (InvalidTaskError, ContentDisallowed, DecodeError) as error:
+            if self.may_fail(message, error):
+                raise
+
+    def _adopt(self, request: Any, fire_class: type) -> None:
+        is_routed = request.request_dict.pop(ROUTED, False) or request.delivery_info["exchange"]
+        if attempt := _attempt_in(request):
+            if is_routed and not _was_rejected(request.request_dict):
+                attempt = attempt.anew(blake2b(self.queue.encode(), digest_size=5).hexdigest())
+            request.__class__ = fire_class
+            request.arrive(self, attempt)
+
+    def _read_posts(self) -> None:
+        self._door.recv(1024)
+        self._is_ringing = False
+        while self._posts:
+            call, args = self._posts.popleft()
+            try:
+                call(*args)
+            except Exception:
+                logger.exception("The store's answer about a fire could not be acted on.")
+
+    def _read_forever(self) -> None:
+        while True:
+            self._read_posts()
+
+
+def _attempt_in(request: Any) -> Attempt | None:
+    headers = request.request_dict
+    if request.type != POLLER or not (polled := polled_headers(request.message)):
+        return attempt_of(headers, request.id, headers.get("retries"))
+    # Each copy of a chord brings a poller with an id of its own.
+    attempt = attempt_of(polled, bound_task(polled) or "", headers.get("retries"))
+    if attempt and attempt.member:
+        member = attempt.member._replace(id=str(request.args[0])[:36], is_aside=True)
+        return attempt._replace(member=member)
+    return attempt
+
+
+def _was_rejected(headers: dict[str, Any]) -> bool:
+    """A dead letter is in another queue, but it is no broadcast."""
+    deaths = headers.get("x-death")
+    return isinstance(deaths, list) and any(death.get("reason") == "rejected" for death in deaths)

@@ -1,0 +1,391 @@
+"""One message's way through the pool: claim, run, record, and only then a late acknowledgement."""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import partial
+from typing import TYPE_CHECKING, Any
+from weakref import ref
+
+from billiard.einfo import ExceptionWithTraceback
+from celery.app.trace import fast_trace_task, trace_task_ret
+from celery.exceptions import TimeLimitExceeded
+from celery.worker import state
+from celery.worker.request import Request
+
+from celery_taskq_beat.headers import FIRE
+from celery_taskq_beat.rules.attempts import Attempt, Entry, Outcome
+from celery_taskq_beat.rules.runs import ALIVE, UNANSWERED, UNRECORDED, Verdict
+from celery_taskq_beat.values import printable
+from celery_taskq_beat.worker import lineage
+from celery_taskq_beat.worker.celery_hooks.execution import execute
+from celery_taskq_beat.worker.keeper import Ticket
+from celery_taskq_beat.worker.outcomes import describe, outcome_of
+
+if TYPE_CHECKING:
+    from celery_taskq_beat.worker.celery_hooks.reception import Reception
+
+logger = logging.getLogger(__name__)
+
+WAIT_SECONDS = 2
+# A worker renews at once when the store is back, so a lease that stays lapsed this long is dead.
+WARY_SECONDS = 10
+_AHEAD_SECONDS = 0.1  # how long a claim that was made ahead of the pool is kept
+_SUCCEEDED = Outcome("succeeded")
+
+
+class FireRequest(Request):
+    """Celery announces only the fate of the delivery that the store has chosen."""
+
+    _ticket: Ticket | None = None
+    _verdict: Verdict | None = None
+    _await_verdict: Callable[[], Verdict]
+    _has_place = False  # a process is free for it, and waits for the verdict
+    _job: Any = None
+    _is_revoked = _is_requeued = _has_succeeded = _is_settled = _is_abandoned = False
+    _watching_since: float | None = None  # the twin that may be alive
+    _started_at: datetime | None = None
+    _replies: list[Callable[[], None]] | None = None  # held until the outcome is recorded
+
+    def arrive(self, reception: "Reception", attempt: Attempt) -> None:
+        self.attempt, self.queue = attempt, reception.queue
+        self._reception, self._keeper = reception, reception.keeper
+        reception.unstarted[self] = None
+        is_delayed = self._eta or reception.consumer.task_buckets[self._type]
+        if not is_delayed and reception.is_brisk() and not self._refusal():
+            self._ask(None, is_ahead=True)
+
+    # Before the start.
+
+    def execute_using_pool(self, pool: Any, **_: Any) -> None:
+        if self._reception.waits_on_loop:
+            self._has_place = True
+            self._proceed()
+        elif self._keeper.is_down:
+            self._withdraw()
+            self._stand_back(UNANSWERED, None)
+        elif not pool.uses_semaphore:
+            # On gevent the time limit would start before the claim, so `_run_here` keeps it.
+            timeout = 0 if _is_gevent(pool) else self._limits()["timeout"]
+            result = pool.apply_async(self._run_here, callback=self._on_return, timeout=timeout)
+            self._apply_result = result and ref(result)
+        else:
+            with pool._pool._putlock:  # A claim is made only once a process is free.
+                is_granted = self._claim()
+            if is_granted:
+                self._submit()
+
+    def _proceed(self) -> None:
+        """On the event loop, as a process comes free and as the verdict arrives."""
+        if self._has_place and (self._verdict or not self._ticket):
+            is_granted = self._obey() if self._verdict else None
+            if is_granted is None:
+                self._ask(self._refusal())
+                return
+            self._has_place = False
+            if is_granted:
+                self._submit()
+            else:
+                self._reception.consumer.controller.semaphore.release()
+
+    def _on_verdict(self, ticket: Ticket, verdict: Verdict) -> None:
+        if ticket is self._ticket:
+            self._verdict = verdict
+            self._proceed()
+
+    def _claim(self) -> bool:
+        """The same for pools in which this thread or greenlet can wait."""
+        while True:
+            if not self._ticket:
+                self._ask(self._refusal())
+            self._verdict = self._await_verdict()
+            if (is_granted := self._obey()) is not None:
+                return is_granted
+
+    def _ask(self, refusal: Outcome | None, *, is_ahead: bool = False) -> None:
+        since = self._watching_since
+        is_wary = not since or time.monotonic() < max(since, self._keeper.failed_at) + WARY_SECONDS
+        self.attempt = self.attempt.anew()._replace(is_wary=is_wary)
+        self._ticket = ticket = Ticket(Entry(self.attempt, refusal))
+        if self._reception.waits_on_loop:
+            ticket.answer = partial(self._reception.post, self._on_verdict, ticket)
+        else:
+            ticket.answer, self._await_verdict = self._reception.answer_box()
+        if is_ahead:
+            ticket.patience = _AHEAD_SECONDS
+        self._keeper.submit(ticket, is_urgent=not is_ahead)
+
+    def _obey(self) -> bool | None:
+        """Whether the task may start, or `None` if the store must be asked again."""
+        ticket, verdict = self._ticket, self._verdict
+        assert ticket and verdict
+        self._ticket = self._verdict = None
+        if verdict.action != "run" or ticket.entry.outcome:
+            self._stand_back(verdict, ticket.entry.outcome)
+            return False
+        if not self._keeper.use(ticket):
+            return None
+        self.attempt = verdict.aside or self.attempt
+        if refusal := self._refusal():  # It came about since the asking.
+            self._settle(refusal)
+            self._stand_back(verdict, refusal)
+            return False
+        if verdict == UNRECORDED:
+            self._started_at = datetime.now(UTC)
+        if FIRE in self._request_dict:  # A chord's poller has no headers of its own.
+            lineage.bind(self._request_dict, self.attempt, self.id, self._type)
+        return True
+
+    def _stand_back(self, verdict: Verdict, refusal: Outcome | None) -> None:
+        action, reason, _ = verdict
+        if action == "run" and refusal:
+            super()._announce_revoked(refusal.ending, False, None, refusal.ending == "expired")
+        elif action == "revoke":
+            super()._announce_revoked(reason, False, None, False)
+            if (member := self.attempt.member) and self._context.chain and self.store_errors:
+                self.task.backend.mark_as_revoked(member.fire_task_id, reason)
+        else:
+            # Celery lists one request for each task id, and this one has displaced its twin.
+            state.task_ready(self)
+            for twin in self._twins_in(state.reserved_requests):
+                state.requests[twin.id] = twin
+            if action == "drop":
+                logger.info("Task %s is dropped: %s.", printable(self.humaninfo()), reason)
+                self.acknowledge()
+            elif self._reception.consumer.hub:
+                self._reception.post(self._wait, verdict)
+            else:
+                self._wait(verdict)
+
+    def _wait(self, verdict: Verdict) -> None:
+        if self._is_abandoned:
+            return
+        if verdict == ALIVE and not self._watching_since:
+            self._watching_since = time.monotonic()
+        logger.debug("Task %s waits: %s.", printable(self.humaninfo()), verdict.reason)
+        self._reception.waiting.enter(self, 0.5 if verdict == UNANSWERED else WAIT_SECONDS)
+
+    def _withdraw(self) -> None:
+        if self._ticket:
+            self._ticket.patience = -1
+        self._ticket = self._verdict = None
+
+    def abandon(self) -> None:
+        """Celery has forgotten all that it had not seen start. What it had written out runs."""
+        self._is_abandoned, self._has_place = True, False
+        if self._reception.waits_on_loop:
+            self._withdraw()
+        if (job := self._job) and job._write_to and job._write_to._is_alive():
+            job._cache[job._job] = job
+        elif job and self._reception.waits_on_loop:
+            job.discard()
+            self._settle(Outcome("lost" if job._write_to else "unused"))
+
+    # Revoking and expiry. A duplicate must not announce either, so the store is asked first.
+
+    def revoked(self) -> bool:
+        return False
+
+    def maybe_expire(self) -> bool:
+        """Celery's own would revoke the task id, which the winner's retries share."""
+        return bool(self._expires and datetime.now(UTC) > self._expires)
+
+    def _refusal(self) -> Outcome | None:
+        if self.maybe_expire():
+            return Outcome("expired")
+        if not self._is_revoked and (self.id in state.revoked or state.revoked_stamps):
+            super().revoked()
+        return Outcome("revoked") if self._is_revoked else None
+
+    def _announce_revoked(self, reason: str, terminated: bool, *details: Any) -> None:
+        self._is_revoked = True
+        if terminated:
+            try:
+                super()._announce_revoked(reason, terminated, *details)
+            finally:
+                self._settle(Outcome("revoked", "It was terminated."))
+
+    def _announce_cancelled(self, *args: Any, **kwargs: Any) -> None:
+        is_requeued = self.task.acks_late
+        self._settle(Outcome("requeued" if is_requeued else "lost", "Its worker cancelled it."))
+        super()._announce_cancelled(*args, **kwargs)
+
+    def terminate(self, pool: Any, signal: Any = None) -> None:
+        """While this request waits, an order meant for its running twin arrives here."""
+        twins = [] if self.time_start else self._twins_in(state.active_requests)
+        for twin in twins:
+            twin.terminate(pool, signal)
+        if not twins:
+            super().terminate(pool, signal)
+
+    def _twins_in(self, requests: Any) -> list[Any]:
+        # A snapshot of the weak set, which other threads change.
+        listed = [reference() for reference in tuple(requests.data)]
+        return [other for other in listed if other and other is not self and other.id == self.id]
+
+    # The run.
+
+    def _limits(self) -> dict[str, Any]:
+        hard, soft = self.time_limits
+        task = self._task
+        return {"timeout": hard or task.time_limit, "soft_timeout": soft or task.soft_time_limit}
+
+    def _arguments(self) -> tuple[Any, ...]:
+        trace = fast_trace_task if self._app.use_fast_trace_task else trace_task_ret
+        body = self._body, self._content_type, self._content_encoding
+        return self.attempt.token, trace, self._type, self.id, self._request_dict, *body
+
+    def _submit(self) -> None:
+        self._job = job = self._reception.consumer.pool.apply_async(
+            execute,
+            args=self._arguments(),
+            accept_callback=self.on_accepted,
+            timeout_callback=self.on_timeout,
+            callback=self._on_return,
+            error_callback=self.on_failure,
+            correlation_id=self.id,
+            **self._limits(),
+        )
+        if job is None:  # The pool is closing.
+            self._settle(Outcome("unused"))
+        else:
+            self._apply_result = ref(job)
+
+    def _run_here(self) -> list[Any] | None:
+        if not self._claim():
+            return None
+        pool = self._reception.consumer.pool
+        try:
+            self.on_accepted(getattr(pool, "getpid", os.getpid)(), time.monotonic())
+            if _is_gevent(pool) and (limit := self._limits()["timeout"] or pool.timeout):
+                return self._run_within(limit)
+            return execute(*self._arguments())
+        except Exception as error:  # These pools call nobody back.
+            self._settle(self._outcome_of(error))
+            raise
+
+    def _run_within(self, limit: float) -> list[Any] | None:
+        from gevent import Timeout
+
+        try:
+            with Timeout(limit):
+                return execute(*self._arguments())
+        except Timeout:
+            self.on_timeout(False, limit)
+            return None
+
+    def on_accepted(self, pid: int, time_accepted: float) -> None:
+        self._job = None
+        self._reception.unstarted.pop(self, None)
+        self._reception.waiting.leave(self)
+        if self._task.acks_late and not self._is_settled:
+            self._replies = []
+        super().on_accepted(pid, time_accepted)
+
+    # The end.
+
+    def _on_return(self, returned: Any, **kwargs: Any) -> None:
+        if returned is None:
+            return
+        if not isinstance(returned, list):  # The pool speaks for a thread or greenlet that died.
+            self._settle(Outcome("lost", "Its thread or greenlet ended."))
+            self.on_success(returned, **kwargs)
+            return
+        traced, *handovers = returned
+        has_failed, result, runtime = traced
+        self._reception.note_runtime(runtime)
+        if has_failed or handovers:
+            raised = _exception_in(result) if has_failed else None
+            self._conclude(raised, handovers, partial(self.on_success, traced, **kwargs))
+            return
+        try:
+            self.on_success(traced, **kwargs)
+        finally:
+            self._settle(_SUCCEEDED)
+
+    def on_failure(self, exc_info: Any, *args: Any, **kwargs: Any) -> None:
+        announce = partial(super().on_failure, exc_info, *args, **kwargs)
+        if kwargs.get("return_ok"):
+            announce()  # It comes from `on_success`.
+        else:
+            self._conclude(_exception_in(exc_info), [], announce)
+
+    def on_timeout(self, soft: bool, timeout: float) -> None:
+        announce = partial(super().on_timeout, soft, timeout)
+        if soft:
+            announce()
+        else:
+            self._conclude(TimeLimitExceeded(timeout), [], announce)
+
+    def send_event(self, type: str, **fields: Any) -> None:
+        """Celery may find that a process had stored its task's success before it died."""
+        self._has_succeeded = self._has_succeeded or type == "task-succeeded"
+        super().send_event(type, **fields)
+
+    def _conclude(
+        self, raised: object, earlier: list[Outcome], announce: Callable[[], None]
+    ) -> None:
+        """Celery's own handling may requeue the message, or send a retry."""
+        with lineage.watching(self.attempt.token) as handovers:
+            handovers += earlier
+            try:
+                announce()
+            finally:
+                self._settle(self._outcome_of(raised, *handovers[:1]))
+
+    def _outcome_of(self, raised: object, handover: Outcome | None = None) -> Outcome:
+        settings = self._keeper.guard.runtime.settings
+        if self._is_requeued:
+            return Outcome("requeued", describe(raised, settings))
+        raised = None if self._has_succeeded else raised
+        return outcome_of(raised, settings, datetime.now(UTC), handover)
+
+    def _settle(self, outcome: Outcome) -> None:
+        """The first word stands."""
+        if self._is_settled:
+            return
+        self._is_settled, reception = True, self._reception
+        if self._started_at:
+            outcome = outcome._replace(started_at=self._started_at)
+        if self._replies is None:
+            self._keeper.report(self.attempt, outcome)
+            return
+        reception.waiting.unanswered[self] = time.monotonic()
+        self._keeper.report(self.attempt, outcome, lambda _: reception.post(self.send_replies))
+        if reception.is_stopping:  # The event loop has ended.
+            reception.flush()
+
+    def acknowledge(self) -> None:
+        self._reply(super().acknowledge)
+
+    def reject(self, requeue: bool = False) -> None:
+        if self._replies == []:
+            self._is_requeued = requeue
+        self._reply(partial(super().reject, requeue))
+
+    def _reply(self, send: Callable[[], None]) -> None:
+        if self._replies is not None:
+            self._replies.append(send)
+        elif not self.acknowledged:
+            self._reception.unstarted.pop(self, None)
+            self._reception.waiting.leave(self)
+            send()
+
+    def send_replies(self) -> None:
+        if self._reception.waiting.unanswered.pop(self, None):
+            replies, self._replies = self._replies, None
+            self._reception.waiting.leave(self)
+            for send in replies or ():
+                send()
+
+
+def _is_gevent(pool: Any) -> bool:
+    return bool(pool.is_green and hasattr(pool, "timeout"))
+
+
+def _exception_in(info: Any) -> object:
+    """The exception in billiard's `ExceptionInfo`, which may wrap it with its traceback."""
+    exception = getattr(info, "exception", info)
+    return exception.exc if isinstance(exception, ExceptionWithTraceback) else exception
