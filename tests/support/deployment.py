@@ -11,15 +11,15 @@ from datetime import datetime
 
 from celery_taskq_beat import StoreUnavailable, headers, list_fires, list_scheduled
 from celery_taskq_beat.model import UNFINISHED
-from celery_taskq_beat.rules.lookout import CALM_SECONDS
+from celery_taskq_beat.worker.celery_hooks.request import WAIT_SECONDS
 from tests.support.project import BEAT_READY, WORKER_READY
 from tests.support.waiting import wait_until
 
-LONGEST_HOLD = CALM_SECONDS + 4
+LONGEST_HOLD = WAIT_SECONDS + 2
 
 
 def silent_for(workers):
-    """Seconds since any of them logged. A repeat is held in silence for `LONGEST_HOLD`."""
+    """Seconds since any of them logged. A message that waits asks again within `LONGEST_HOLD`."""
     return time.time() - max((each.log_file.stat().st_mtime for each in workers), default=0)
 
 
