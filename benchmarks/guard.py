@@ -1,7 +1,8 @@
-"""What the guard costs: statements for a fire, and a worker's CPU time for other tasks."""
+"""What the guard costs: a worker's rate on a full queue of empty tasks, as fires and without."""
 
 import sys
 import tempfile
+import time
 from contextlib import ExitStack, closing
 from statistics import median
 
@@ -12,20 +13,26 @@ from benchmarks.harness.report import Figure, main, progress
 from celery_taskq_beat.store.database import Database, parse_url
 from tests.support import services
 from tests.support.brokers import ScratchBroker
-from tests.support.databases import migrate, scratch_database
+from tests.support.databases import execute, migrate, scratch_database
 from tests.support.fires import Outbox
 from tests.support.project import Project
+from tests.support.proxy import Proxy
+from tests.support.waiting import wait_until
 
-SIZES = {"tasks": 2000}
+SIZES = {"tasks": 3000}
+# The pool, its concurrency, and the seconds that a round trip to the store takes.
+SETTINGS = {
+    "prefork-2": ("prefork", 2, 0),
+    "prefork-4": ("prefork", 4, 0),
+    "prefork-4-far": ("prefork", 4, 0.002),
+    "threads": ("threads", 4, 0),
+    "gevent": ("gevent", 20, 0),
+}
 
 SOURCE = """
 import os
 
 from celery.signals import worker_init
-from sqlalchemy import Engine, event
-
-statements = []
-event.listen(Engine, "before_cursor_execute", lambda *_: statements.append(None))
 
 if os.environ.get("WITHOUT_GUARD"):
     assert worker_init.disconnect(dispatch_uid="celery_taskq_beat.worker")
@@ -34,71 +41,79 @@ if os.environ.get("WITHOUT_GUARD"):
 @app.task(name="nothing")
 def nothing():
     pass
-
-
-@app.task(name="mark")
-def mark():
-    record(statements=len(statements))
 """
 
 
-class Bench:
-    """A solo worker with a queue of its own, so that all its work is in one process."""
+def add_options(parser):
+    parser.add_argument("--pools", nargs="+", choices=SETTINGS, default=list(SETTINGS))
 
-    def __init__(self, stack, store_url, **env):
+
+class Bench:
+    """A worker with a queue of its own."""
+
+    def __init__(self, stack, store_url, pool, concurrency, distance, **env):
         broker = stack.enter_context(closing(ScratchBroker(services.require("redis"))))
         folder = stack.enter_context(tempfile.TemporaryDirectory())
+        far_url = store_url
+        if distance:
+            far_url = stack.enter_context(closing(Proxy(store_url, delay=distance))).url
         self.project = stack.enter_context(closing(Project(folder, env=env)))
-        self.project.write(SOURCE, **broker.settings, taskq_url=store_url)
-        self.worker = self.project.worker("--loglevel=WARNING", wait=False)
+        self.project.write(SOURCE, **broker.settings, taskq_url=far_url)
+        options = {"pool": pool, "concurrency": concurrency, "wait": False}
+        self.worker = self.project.worker("--loglevel=WARNING", **options)
         self.app = stack.enter_context(Celery(set_as_current=False))
         self.app.conf.update(broker.settings)
         database = stack.enter_context(closing(Database(parse_url(store_url))))
         self.outbox = stack.enter_context(closing(Outbox(self.app, database)))
+        self._store_url = store_url
+        (self.others if env else self.fires)(1)
 
     def others(self, count):
-        return self._cost(count, lambda: self.app.send_task("nothing"))
+        return self._cost(count, lambda: [self.app.send_task("nothing") for _ in range(count)])
 
     def fires(self, count):
-        return self._cost(count, lambda: self.outbox.fire("nothing"))
+        cost = self._cost(count, lambda: self.outbox.flood("nothing", count))
+        unfinished = "SELECT count(*) FROM taskq_fires WHERE state != 'succeeded'"
+        wait_until(lambda: execute(self._store_url, unfinished) == [(0,)], "all to be recorded")
+        return cost
 
     def _cost(self, count, send):
-        """Microseconds of CPU and statements for each task, with all of them queued beforehand."""
-        before = self._mark()
+        """Microseconds for each task: on the clock, and of the main process's CPU."""
+        marks, process = len(self.project.runs()), psutil.Process(self.worker.pid)
         self.worker.freeze()
-        for _ in range(count):
-            send()
+        send()
+        self.app.send_task("note")
+        began, cpu = time.time(), sum(process.cpu_times()[:2])
         self.worker.thaw()
-        return [(end - start) / count for start, end in zip(before, self._mark(), strict=True)]
-
-    def _mark(self):
-        marks = len(self.project.runs())
-        self.app.send_task("mark")
-        statements = self.project.wait_for_runs(marks + 1, timeout=600)[-1].statements
-        return sum(psutil.Process(self.worker.pid).cpu_times()[:2]) * 1e6, statements
+        ended = self.project.wait_for_runs(marks + 1, timeout=600)[-1].at
+        return (ended - began) * 1e6 / count, (sum(process.cpu_times()[:2]) - cpu) * 1e6 / count
 
 
 def measure(options):
-    with ExitStack() as stack:
-        url = stack.enter_context(scratch_database("postgresql"))
-        migrate(url)
-        plain, guarded = Bench(stack, url, WITHOUT_GUARD="1"), Bench(stack, url)
-        rounds = []
-        for number in range(options.repeats):
-            progress(f"other tasks, round {number + 1}")
-            rounds.append((plain.others(options.tasks), guarded.others(options.tasks)))
-        progress("fires")
-        guarded.fires(1)
-        fire_cpu, fire_statements = guarded.fires(options.tasks)
-    ratios = [ours[0] / theirs[0] for theirs, ours in rounds]
-    spread = f"rounds: {min(ratios):.2f} to {max(ratios):.2f}"
-    yield Figure("statements for a fire", fire_statements, "", at_most=2)
-    yield Figure("statements for another task", max(ours[1] for _, ours in rounds), "", at_most=0)
-    yield Figure("CPU for a task, no guard", median(theirs[0] for theirs, _ in rounds), "us")
-    yield Figure(
-        "CPU for another task, guard / none", median(ratios), "x", at_most=1.05, note=spread
-    )
-    yield Figure("CPU for a fire", fire_cpu, "us")
+    for name in options.pools:
+        progress(name)
+        with ExitStack() as stack:
+            url = stack.enter_context(scratch_database("postgresql"))
+            migrate(url)
+            bench = Bench(stack, url, *SETTINGS[name])
+            rounds = [
+                (bench.others(options.tasks), bench.fires(options.tasks))
+                for _ in range(options.repeats)
+            ]
+            if name == "prefork-2":
+                bare = Bench(stack, url, *SETTINGS[name], WITHOUT_GUARD="1")
+                ratio = median(
+                    bench.others(options.tasks)[1] / bare.others(options.tasks)[1] for _ in rounds
+                )
+                yield Figure("CPU for another task, guard / none", ratio, "x", at_most=1.05)
+        ratios = [plain[0] / fires[0] for plain, fires in rounds]
+        rate = 1e6 / median(fires[0] for _, fires in rounds)
+        note = f"{rate:,.0f} fires a second; rounds: {min(ratios):.2f} to {max(ratios):.2f}"
+        floor = 0.7 if name in ("prefork-2", "prefork-4") else None
+        yield Figure(f"{name}: rate, fires / plain", median(ratios), "x", at_least=floor, note=note)
+        plain, fires = (median(each[kind][1] for each in rounds) for kind in (0, 1))
+        note = f"{plain:.0f} us against {fires:.0f} us"
+        yield Figure(f"{name}: main process's CPU, plain / fires", plain / fires, "x", note=note)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from celery_taskq_beat.model import Call, NewFire, Outgoing
 from celery_taskq_beat.publisher import Publisher
 from celery_taskq_beat.rules.attempts import attempt_of
 from celery_taskq_beat.store import fires, tables
+from celery_taskq_beat.store.bulk import chunks
 from tests.support.waiting import wait_until
 
 SLOT = datetime(2027, 3, 1, 12, tzinfo=UTC)
@@ -59,6 +60,17 @@ class Outbox:
 
     def fire(self, what, *args, **fields):
         return self.send(self.add(what, *args, **fields))
+
+    def flood(self, actor, count):
+        """Stores and sends many fires of a task that takes no arguments."""
+        new = [new_fire(actor, id=id_) for id_ in sorted(str(uuid4()) for _ in range(count))]
+        with self.database.transaction() as link:
+            fires.insert(link, new, link.now(), "beat")
+            fires.mark_sent(link, [fire.id for fire in new], {})
+        messages = [Outgoing(fire, 1, Call(actor, (), {}, {})) for fire in new]
+        for batch in chunks(messages):
+            assert len(self._publisher.publish(batch, time.monotonic() + 30).sent) == len(batch)
+        return new
 
     def row(self, fire):
         with self.database.connect() as link:
