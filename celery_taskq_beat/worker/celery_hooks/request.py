@@ -179,6 +179,7 @@ class FireRequest(Request):
             self._withdraw()
         if (job := self._job) and job._write_to and job._write_to._is_alive():
             job._cache[job._job] = job
+            self._reception.unstarted[self] = None  # Celery may forget it once more.
         elif job and self._reception.waits_on_loop:
             job.discard()
             self._settle(Outcome("lost" if job._write_to else "unused"))
