@@ -120,7 +120,9 @@ def _obstacle(runtime: Runtime, link: Link, row: ScheduleRow, now: datetime) -> 
 
 
 def _last_time(link: Link, row: ScheduleRow, now: datetime) -> str | None:
-    fire = next(iter(history.fire_page(link, FireFilter(schedule_id=row.id), None, 1)), None)
+    # A fire that was made while the clock was ahead must not hide those that came after it.
+    its_own = FireFilter(schedule_id=row.id, until=now + ON_TIME)
+    fire = next(iter(history.fire_page(link, its_own, None, 1)), None)
     skip = next(iter(history.latest_skips(link, 1, schedule_id=row.id)), None)
     reasons = []
     if skip and (fire is None or skip.slot > fire.slot):

@@ -62,7 +62,9 @@ def sync(*, dry_run: bool = False, adopt: bool = False, app: Celery | None = Non
         f"Beat adds {name!r} of {actor!r} when it starts, so it is left as it is."
         for actor, name in sorted(declarations.left_alone)
     ]
-    return Synced(changes, declarations.problems + changes.problems, warnings, others)
+    return Synced(
+        changes, declarations.problems + changes.problems, warnings + changes.warnings, others
+    )
 
 
 def get_limit(actor: Any, *, app: Celery | None = None, connection: Any = None) -> Limit:

@@ -129,6 +129,8 @@ class Presence:
             logger.info("Declarations applied: %d created, %d updated, %d retired", *counts)
         for problem in changes.problems:
             logger.error("%s", problem)
+        for warning in changes.warnings:
+            logger.warning("%s", warning)
         for actor, name in changes.shadowed:
             logger.warning(
                 "An operator owns the schedule %r of %r, so its declaration is ignored. "

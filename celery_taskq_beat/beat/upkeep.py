@@ -23,7 +23,7 @@ class Upkeep:
         self._time = runtime.monotonic
         self._retention = runtime.settings.history_retention
         self._rests_until = self._rescans_at = -math.inf
-        self._pruned_up_to = ""
+        self._pruned_up_to = self._early_up_to = ""
         # With the default file, workers on other hosts never report.
         self._level_of_unresolved = logging.WARNING if runtime.is_shared else logging.INFO
         self._trusted: tuple[datetime, float] | None = None
@@ -47,15 +47,17 @@ class Upkeep:
         cutoff = trusted_now - self._retention
         with self._database.transaction() as link:
             pruned = pruning.prune_fires(link, cutoff, self._pruned_up_to)
-            has_more = pruning.prune_skips(link, cutoff) or pruned.has_more
+            early = pruning.prune_early_fires(link, cutoff, now, self._early_up_to)
+            has_more = pruning.prune_skips(link, cutoff) or pruned.has_more or early.has_more
             consumers.forget_old(link, trusted_now)
         self._pruned_up_to = pruned.last_id
-        if pruned.unresolved:
+        self._early_up_to = early.last_id if early.has_more else ""
+        if unresolved := pruned.unresolved + early.unresolved:
             logger.log(
                 self._level_of_unresolved,
                 "%d fires whose end no worker has reported leave history, such as %s of %r. "
                 "A worker without the guard may have run them.",
-                len(pruned.unresolved), *pruned.unresolved[0],
+                len(unresolved), *unresolved[0],
             )  # fmt: skip
         if has_more:
             self._rests_until = time

@@ -26,12 +26,14 @@ class Summary:
     shadowed: list[Identity] = field(default_factory=list)  # an operator's row has the identity
     reverted: list[ScheduleRow] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     def add(self, changes: Changes) -> None:
         for kind in ("created", "updated", "retired", "shadowed"):
             getattr(self, kind).extend(row.identity for row in getattr(changes, kind))
         self.reverted += changes.reverted
         self.problems += changes.problems
+        self.warnings += changes.warnings
 
 
 def tenant_name(app: Celery) -> str:

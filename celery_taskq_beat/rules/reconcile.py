@@ -39,6 +39,7 @@ class Changes:
     shadowed: list[ScheduleRow] = field(default_factory=list)  # an operator's row has the identity
     replaced: list[ScheduleRow] = field(default_factory=list)  # retired, and in a moved one's way
     problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 def ruling_fingerprint(live: Iterable[Beat]) -> str | None:
@@ -104,6 +105,11 @@ def _reconcile(
         if old.retired or old.declaration != standing["declaration"]:
             new = edits.edited(old, definition, now, retired=False, **standing)
             new = _switched(new, enabled, now)
+            if new.next_slot and old.next_slot and new.next_slot < now < old.next_slot:
+                found.warnings.append(
+                    f"The new timing of the schedule {new.name!r} of {new.actor!r} has had a slot "
+                    f"since its last one, at {new.next_slot:%F %T} UTC. That slot is owed."
+                )
         if revert and new.disabled_by == "auto" and enabled:
             found.reverted.append(edits.enabled(new, now))
         elif new != old:

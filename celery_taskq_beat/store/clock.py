@@ -26,8 +26,7 @@ from celery_taskq_beat.store.tables import (
 )
 
 _LOADABLE = datetime(9000, 1, 1, tzinfo=UTC)  # Raw SQL can store 'infinity'.
-_RUN_STAMPS = ("seen_at", "started_at", "finished_at")
-_FIRE_STAMPS = ("created_at", "sent_at", *_RUN_STAMPS)
+_FIRE_STAMPS = ("created_at", "sent_at", "seen_at", "started_at", "finished_at")
 
 
 class Correction(NamedTuple):
@@ -137,7 +136,7 @@ def restamp_the_rest(link: Link) -> None:
         t for t in metadata.tables.values() if "seen_at" in t.c and t not in (fires, beats)
     ]
     stamped: list[tuple[Table, Sequence[str]]] = [
-        *((table, [name for name in _RUN_STAMPS if name in table.c]) for table in heard_from),
+        *((table, ["seen_at", *_instants_of(table)]) for table in heard_from),
         (backfills, ["due_at", "deferred_at"]),
         (fingerprints, ["first_seen_at"]),
         (skips, ["created_at"]),
@@ -149,7 +148,11 @@ def restamp_the_rest(link: Link) -> None:
         link.execute(_no_later_than(now, table, names).where(table.c[names[0]] > now))
 
 
+def _instants_of(table: Table) -> list[str]:
+    return [column.name for column in table.c if isinstance(column.type, Instant)]
+
+
 def _no_later_than(now: datetime, table: Table, names: Sequence[str]) -> Any:
     present = literal(now, Instant)
-    stamps = table.c[tuple(names)]
+    stamps = [table.c[name] for name in names]
     return table.update().values({each: case((each > now, present), else_=each) for each in stamps})

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import NamedTuple
 
-from sqlalchemy import Executable, and_, bindparam, exists, or_, select
+from sqlalchemy import Executable, and_, bindparam, exists, or_, select, true
 
 from celery_taskq_beat.ids import id_floor
 from celery_taskq_beat.model import RESENDABLE, UNFINISHED
@@ -13,6 +13,7 @@ from celery_taskq_beat.store.queries import delete_among
 from celery_taskq_beat.store.tables import fires, schedules, skips
 
 STEP = 1000
+_LAST_ID = "g"
 
 
 class Pruned(NamedTuple):
@@ -23,8 +24,19 @@ class Pruned(NamedTuple):
 
 def prune_fires(link: Link, cutoff: datetime, after_id: str) -> Pruned:
     """Looks at the next old fires."""
-    bound = {"after": after_id, "before": id_floor(cutoff), "cutoff": cutoff}
-    rows = link.execute(link.prepared(_old_fires), bound).all()
+    return _prune(link, cutoff, after_id, id_floor(cutoff), keeps_latest=True)
+
+
+def prune_early_fires(link: Link, cutoff: datetime, now: datetime, after_id: str) -> Pruned:
+    """The same for those whose ids a clock that was ahead has put at the top of history."""
+    return _prune(link, cutoff, max(after_id, id_floor(now)), _LAST_ID, keeps_latest=False)
+
+
+def _prune(
+    link: Link, cutoff: datetime, after_id: str, before_id: str, *, keeps_latest: bool
+) -> Pruned:
+    bound = {"after": after_id, "before": before_id, "cutoff": cutoff}
+    rows = link.execute(link.prepared(_old_fires, keeps_latest), bound).all()
     gone = [row for row in rows if row.is_prunable]
     # Without its fire, a key would count as kept for good.
     given_up = [row for row in gone if row.idempotency_key and row.state in RESENDABLE]
@@ -36,7 +48,7 @@ def prune_fires(link: Link, cutoff: datetime, after_id: str) -> Pruned:
     return Pruned(rows[-1].id if rows else after_id, len(rows) == STEP, unresolved)
 
 
-def _old_fires(link: Link) -> Executable:
+def _old_fires(link: Link, keeps_latest: bool) -> Executable:
     later = fires.alias("later")
     latest_id = (
         select(later.c.id)
@@ -52,7 +64,7 @@ def _old_fires(link: Link) -> Executable:
         or_(fires.c.unique_until.is_(None), fires.c.unique_until < link.clock()),
         or_(
             fires.c.schedule_id.is_(None),
-            fires.c.id < latest_id,
+            fires.c.id < latest_id if keeps_latest else true(),
             ~exists().where(schedules.c.id == fires.c.schedule_id),
         ),
     )

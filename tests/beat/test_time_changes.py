@@ -7,6 +7,7 @@ import pytest
 from celery.schedules import solar
 
 from celery_taskq_beat import Actor, create_schedule, list_fires, schedule_once
+from celery_taskq_beat.api.explain import why_not
 from celery_taskq_beat.api.status import status
 from celery_taskq_beat.beat import timekeeping
 from celery_taskq_beat.store.tables import fires, schedules
@@ -230,3 +231,14 @@ def test_a_clock_that_jumps_ahead_erases_no_history(beat):
     beat.run(*beat.advance(minutes=1))
     be_ahead(beat, YEAR)
     assert len(list(list_fires())) == 1
+
+
+def test_early_fires_hide_no_later_failure_and_are_pruned_in_their_turn(app, beat):
+    app.conf.taskq_history_retention = "1d"
+    handle = create_schedule("boom", "0 12 * * *")
+    beat.tick()
+    beat.run(*be_ahead(beat, YEAR))
+    beat.run(*beat.advance_to(at("13:00")))
+    assert "Its last fire, for 2027-03-01 12:00" in why_not(handle.refresh())
+    beat.advance_to(at("11:00", day=2))
+    assert [fire.slot for fire in handle.history()] == [at("12:00")]

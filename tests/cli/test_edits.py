@@ -46,3 +46,14 @@ def test_unskip(taskq, beat):
         ["10:00"],
         [],
     )
+
+
+def test_sync_and_beat_warn_that_a_moved_declaration_owes_a_slot(app, taskq, beat, caplog):
+    app.conf.beat_schedule = {"bill": {"task": "billing.charge", "schedule": "0 10 * * *"}}
+    beat.advance_to(at("09:30"))
+    beat.restart()
+    app.conf.beat_schedule["bill"]["schedule"] = "0 9 * * *"
+    (warning,) = taskq.json("sync --dry-run")["warnings"]
+    assert "at 2027-03-01 09:00:00 UTC. That slot is owed" in warning
+    assert slots(beat.advance()) == ["09:00"]
+    assert warning in caplog.text
