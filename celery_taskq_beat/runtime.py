@@ -6,11 +6,12 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 from weakref import WeakSet
 
-from celery import Celery, current_app
+from celery import Celery, current_app, current_task
+from celery.result import task_join_will_block
 
 from celery_taskq_beat.codec import Codec
 from celery_taskq_beat.errors import ConfigurationError, StoreNotReady
@@ -18,6 +19,7 @@ from celery_taskq_beat.model import Clock
 from celery_taskq_beat.settings import URL_VARIABLE, read_settings
 from celery_taskq_beat.store import beats, borrowed, schema
 from celery_taskq_beat.store.database import Database, masked, parse_url
+from celery_taskq_beat.store.idle import IdleCloser
 from celery_taskq_beat.store.link import Link
 
 logger = logging.getLogger(__name__)
@@ -64,6 +66,8 @@ class Runtime:
             engine_options=None if is_scratch_file else self.settings.engine_options,
             clock=clock,
         )
+        if not self.database.file and not clock:
+            self.database.after_use = partial(_close_when_idle, IdleCloser(self.database.close))
         if self.database.file and self.settings.schema and not clock:
             raise ConfigurationError(
                 f"taskq_schema is {self.settings.schema!r}, but SQLite has no schemas. "
@@ -168,6 +172,12 @@ class Runtime:
                 "waits until one does. If beat has moved, set taskq_url to the store it uses.",
                 self.database,
             )
+
+
+def _close_when_idle(closer: IdleCloser) -> None:
+    """Only in workers. Celery sets the flag in all of their processes, except on green pools."""
+    if current_task or task_join_will_block():
+        closer.note_use()
 
 
 def _configuration(app: Celery) -> tuple[object, ...]:

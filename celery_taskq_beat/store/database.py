@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -79,6 +79,7 @@ class Database:
         self._statements: dict[Hashable, Any] = {}
         self._engine: Engine | None = None
         self._pid = os.getpid()
+        self.after_use: Callable[[], None] | None = None
 
     def __str__(self) -> str:
         return masked(self.url)
@@ -135,6 +136,9 @@ class Database:
             self.close()  # The pool may lead to a server that is now a read-only standby.
             failure = failures.translate(error, self.dialect.name, str(self))
             raise failure from None  # The driver's own error may quote arguments.
+        finally:
+            if self.after_use:
+                self.after_use()
 
     def close(self) -> None:
         if self._engine is not None:

@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 from functools import cache, partial
 from typing import Any
 
-from celery import Task, signals
+from celery import Task, current_task, signals
 from celery.exceptions import Ignore
 
 from celery_taskq_beat import canvas
@@ -65,14 +65,29 @@ def _fields(headers: dict[str, Any], body: Any) -> Any:
 
 def _number_the_turn(headers: dict[str, Any], body: Any, **_: object) -> None:
     bound, fields = binding_in(headers or {}), _fields(headers or {}, body)
-    if "run" not in bound or not (attempt := attempt_of(headers, fields.get("id"))):
+    if not bound or not (attempt := attempt_of(headers, fields.get("id"))):
         return
-    more = {"extra_turns": bound["turn"] + 1 - int(fields.get("retries") or 0)}
-    if _handovers.get(bound["run"]) == []:
-        more["follows"] = bound["run"]
-    else:
-        attempt = attempt.aside(attempt.token)
-    headers.update(binding(attempt.fire_id, bound["task"], attempt.member, **more))
+    more = {}
+    if "run" in bound:
+        more["extra_turns"] = bound["turn"] + 1 - int(fields.get("retries") or 0)
+        if _handovers.get(bound["run"]) == []:
+            more["follows"] = bound["run"]
+    elif not (attempt.member and _runs_aside(attempt.fire_id)):
+        return
+    member = attempt.member if "follows" in more else attempt.aside(attempt.token).member
+    headers.update(binding(attempt.fire_id, bound["task"], member, **more))
+
+
+def _runs_aside(fire_id: str) -> bool:
+    """Whether another run will send the rest of the running task's chain too."""
+    if not current_task or current_task.request.chord:  # A chord's body is sent only once.
+        return False
+    headers, task_id = current_task.request.headers or {}, current_task.request.id
+    running = attempt_of(headers, task_id)
+    if not running or running.fire_id != fire_id:
+        return False
+    has_handed_over = _handovers.get(binding_in(headers).get("run", ""))
+    return bool(has_handed_over or (running.member and running.member.is_aside))
 
 
 def _note_handover(headers: dict[str, Any] | None = None, body: Any = None, **_: object) -> None:

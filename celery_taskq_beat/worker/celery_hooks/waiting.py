@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 # On a message that was put back: it first came through a named exchange.
 ROUTED = "taskq_routed"
 _TICK_SECONDS = 0.2
-_LONGEST_HOLD_SECONDS = 600  # RabbitMQ closes a channel that holds a message for 30 minutes.
+LONGEST_HOLD_SECONDS = 600  # RabbitMQ closes a channel that holds a message for 30 minutes.
 
 
 class WaitingRoom:
@@ -55,14 +55,14 @@ class WaitingRoom:
     def _tick(self) -> None:
         now, is_down = time.monotonic(), self._keeper.is_down
         for request, since in tuple(self.unanswered.items()):
-            if now - since > _LONGEST_HOLD_SECONDS:
+            if now - since > LONGEST_HOLD_SECONDS:
                 request.send_replies()
             elif now - since > _TICK_SECONDS:
                 self._make_room(request)
         self._fit_prefetch()
         can_put_back = self._due and self._is_amqp()
         for request, due_at in tuple(self._due.items()):
-            if can_put_back and now - self._since.get(request, now) > _LONGEST_HOLD_SECONDS:
+            if can_put_back and now - self._since.get(request, now) > LONGEST_HOLD_SECONDS:
                 can_put_back = self._put_back(request) and time.monotonic() < now + _TICK_SECONDS
             elif due_at <= now and not is_down and self._due.pop(request, 0):
                 state.task_reserved(request)
@@ -116,7 +116,7 @@ class WaitingRoom:
         except Exception as error:
             task = printable(request.humaninfo())
             logger.warning("Task %s could not be put back: %s", task, type(error).__name__)
-            self._since[request] = time.monotonic() - _LONGEST_HOLD_SECONDS * 0.9
+            self._since[request] = time.monotonic() - LONGEST_HOLD_SECONDS * 0.9
             return False
         del self._due[request]
         request.acknowledge()
