@@ -1,15 +1,27 @@
-"""What becomes of a stored slot that was worked out with another version of its calendar."""
+"""Where slots go when the excluded days change: by an upgrade of `holidays`, or by an edit."""
 
-from datetime import datetime
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+from itertools import islice, takewhile
 
 from celery_taskq_beat.rows import ScheduleRow
 from celery_taskq_beat.rules.calendars import calendars_in
 from celery_taskq_beat.rules.exclusions import parse_exclusion
 from celery_taskq_beat.rules.plan import timing_of
-from celery_taskq_beat.rules.position import INSTANT, at_wall_time, placed, slot_from, zone_of
+from celery_taskq_beat.rules.position import (
+    INSTANT,
+    at_wall_time,
+    placed,
+    rule_of,
+    slot_from,
+    zone_of,
+)
 from celery_taskq_beat.rules.series import day_of
-from celery_taskq_beat.rules.slots import last_slot, next_slot
+from celery_taskq_beat.rules.slots import last_slot, next_slot, slots_after
 from celery_taskq_beat.rules.zones import zone_named
+
+_REACH = timedelta(days=31)  # how far from an edit a slot is followed as it rolls
+_MOST_FOLLOWED = 5000
 
 
 def on_todays_calendar(row: ScheduleRow, now: datetime) -> ScheduleRow:
@@ -40,3 +52,33 @@ def _moved_back(row: ScheduleRow, stored: datetime) -> datetime | None:
         return None
     day = before.astimezone(zone_named(zone)).date()
     return min(before, at_wall_time(datetime.combine(day, shown.time()), zone))
+
+
+def rolled_elsewhere(
+    old: ScheduleRow, new: ScheduleRow, now: datetime
+) -> Iterator[tuple[datetime, datetime]]:
+    """Where each slot around now was and is, if an edit of `roll` or `exclude` has moved it."""
+    if (old.roll, old.exclude) == (new.roll, new.exclude) or old.roll == new.roll == "none":
+        return
+    was, rule = rule_of(old), rule_of(new)
+    unrolled = rule._replace(exclude=(), roll="none", start_at=None, end_at=None)
+    around = takewhile((now + _REACH).__ge__, slots_after(unrolled, now - _REACH))
+    for slot in islice(around, _MOST_FOLLOWED):
+        before, after = _landing(old, slot), _landing(new, slot)
+        if before is None or after is None or before == after:
+            continue
+        # A slot that merges with another, before or after the edit, has not moved by itself.
+        held = [slot_from(timing, at) == at for timing in (was, rule) for at in (before, after)]
+        if held == [True, False, False, True]:
+            yield before, after
+
+
+def _landing(row: ScheduleRow, slot: datetime) -> datetime | None:
+    zone = zone_of(row.kind, row.expression, row.timezone)
+    shown, days = slot.astimezone(zone_named(zone)), parse_exclusion(row.exclude).days
+    if (day := day_of(shown)) not in days:
+        return slot
+    if row.roll == "none":
+        return None
+    shift = days.nearest_open(day, 1 if row.roll == "next" else -1) - day
+    return at_wall_time(shown + timedelta(days=shift), zone)

@@ -87,7 +87,7 @@ def _calendar_named(name: str) -> Calendar:
         raise InvalidInput(f"{unknown}{hint} {_EXAMPLES}")
     code, part = known
     if not (parts := _parts(code)):
-        raise InvalidInput(f"{unknown} {code} has no parts. Write '{PREFIX}{code}'.")
+        raise InvalidInput(f"{unknown} {code} has no parts. {_EXAMPLES}")
     hint = _nearest(part, {spelling: f"{PREFIX}{code}-{each}" for spelling, each in parts.items()})
     raise InvalidInput(f"{unknown}{hint} {code} has: {', '.join(sorted({*parts.values()}))}.")
 

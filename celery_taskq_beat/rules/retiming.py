@@ -9,6 +9,7 @@ from typing import NamedTuple
 from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.model import Skip, SkipReason, Timing
 from celery_taskq_beat.rows import ScheduleRow
+from celery_taskq_beat.rules.calendar_changes import rolled_elsewhere
 from celery_taskq_beat.rules.carry import MOST_CARRIED, Carry
 from celery_taskq_beat.rules.catch_up import count_from
 from celery_taskq_beat.rules.plan import timing_of
@@ -70,6 +71,8 @@ def retimed(old: ScheduleRow, new: ScheduleRow, now: datetime, *, is_declared: b
         carry = _in_new_zone(old, new, carry, standing.upcoming, now)
     elif standing.is_in_force and _rule(old) != _rule(new):
         new, carry = _on_new_rule(old, new, standing._replace(carry=carry), now, is_declared)
+    elif standing.is_in_force:
+        new, carry = _on_new_days(old, new, carry, now, is_declared)
     new = new._replace(carry=carry.text)
     new = placed(new, next_slot(timing_of(new), EPOCH - INSTANT))
     return moved_on_the_wall(old, new, now) if is_moved and not carry.owed else new
@@ -240,6 +243,22 @@ def _on_new_rule(
         stands_in = stands_in and not new.disabled_by and new.catch_up != "none"
         if stands_in if carry.owed else not (is_rewritten and is_later):
             return with_record(new, "edited", coming), carry._replace(rule_from=coming)
+    return new, carry
+
+
+def _on_new_days(
+    old: ScheduleRow, new: ScheduleRow, carry: Carry, now: datetime, is_declared: bool
+) -> tuple[ScheduleRow, Carry]:
+    """A slot that now rolls to the other side of the edit is neither dropped nor run twice."""
+    for was, slot in rolled_elsewhere(old, new, now):
+        is_dealt_with = was in carry.owed or old.created_at <= was <= (old.last_fired_at or EPOCH)
+        if is_dealt_with and slot > now:
+            carry = carry._replace(passed=(*carry.passed, (slot, slot))[:MOST_CARRIED])
+        elif slot <= now < was and _has_slot(timing_of(old), was):
+            if is_declared and len(carry.owed) < MOST_CARRIED:
+                carry = carry._replace(owed=tuple(sorted({*carry.owed, slot})))
+            else:
+                new = with_record(new, "edited", slot)
     return new, carry
 
 

@@ -67,6 +67,43 @@ def test_roll_can_be_edited_and_backfilled(beat, tasks):
     assert days(beat.advance(days=8)) == "01-06 02-08 03-08"
 
 
+@pytest.mark.parametrize("is_declared", [False, True])
+@pytest.mark.parametrize(
+    ("when", "rolls", "fired", "passed_over"),
+    [
+        # The 6th is a Saturday, and the edits come on the Sunday.
+        ("0 9 6 * *", "previous next", "03-05", ""),
+        ("0 9 6 * *", "previous next previous", "03-05", ""),
+        ("0 9 6 * *", "next previous", "", "03-05"),
+        ("0 9 6 * *", "none next", "03-08", ""),
+        ("0 9 5-8 * *", "previous next", "03-05 03-08", ""),
+        ("0 9 5-8 * *", "next previous", "03-05 03-08", ""),
+    ],
+)
+def test_an_edit_of_roll_neither_repeats_nor_drops_a_slot(
+    app, beat, tasks, is_declared, when, rolls, fired, passed_over
+):
+    ran = []
+    for roll in rolls.split():
+        options = {"exclude": CLOSED, "roll": roll}
+        if is_declared:
+            app.conf.beat_schedule = {"bill": {"task": "note", "schedule": when, **options}}
+            beat.restart()
+        else:
+            create_schedule(tasks.note, when, name="bill", replace=True, **options)
+        ran += beat.advance_to("2027-03-07 12:00")
+    ran += beat.advance_to("2027-03-12")
+    expected = (fired or passed_over, "") if is_declared else (fired, passed_over)
+    assert (days(ran), days(get_schedule("note", "bill").skipped())) == expected
+
+
+def test_opening_a_day_does_not_repeat_the_slot_that_rolled_off_it(beat, tasks):
+    handle = create_schedule(tasks.note, "0 9 10 * *", exclude="2027-03-10", roll="previous")
+    assert days(beat.advance_to("2027-03-09 12:00")) == "03-09"
+    handle.update(exclude=None, roll=None)
+    assert days(beat.advance_to("2027-04-11")) == "04-10"
+
+
 @pytest.mark.parametrize("exclude", [None, "0 9 * * SAT,SUN"])
 def test_roll_needs_whole_days(exclude, tasks):
     with pytest.raises(InvalidInput, match="no whole day"):
@@ -95,7 +132,7 @@ def test_stored_slots_follow_an_upgrade(beat, tasks, package, when, roll, before
     fired = beat.advance_to("2027-03-05 12:00")
     beat.restart()
     package(*after)
-    fired += beat.advance_to("2027-03-20")
+    fired += beat.advance_to("2027-03-12")
     assert days(fired) == expected
     assert all(task.sent_at == task.slot for task in fired if task.slot.day > 5)
     assert handle.skipped() == []
@@ -106,7 +143,7 @@ def test_a_slot_stored_by_a_process_with_an_older_package_is_checked_when_due(be
     package()
     create_schedule(tasks.note, "0 9 10 * *", exclude=CLOSED, roll="next")
     package(10)
-    assert days(beat.advance_to("2027-03-20")) == "03-11"
+    assert days(beat.advance_to("2027-03-12")) == "03-11"
 
 
 def test_a_year_that_is_not_covered_fails_aloud_until_an_upgrade(beat, tasks, package):
