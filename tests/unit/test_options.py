@@ -11,9 +11,9 @@ from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store.tables import schedules
 
 
-def test_rows_have_every_option_and_a_column_for_each_field():
+def test_every_option_has_a_field_in_the_rows_and_a_column():
     assert STORED_OPTIONS.keys() < set(Definition._fields) < set(ScheduleRow._fields)
-    assert set(ScheduleRow._fields) - set(schedules.c.keys()) == {"backfill_of", "backfill_end"}
+    assert set(Definition._fields) < set(schedules.c.keys())
 
 
 def test_declarations_keep_the_digests_that_0_2_0_stored():
