@@ -1,6 +1,7 @@
 """Composes the fires that pass through an `apply_async` override or a scheduler hook.
 
-That code runs for a fire's first copy. Later copies repeat what it published.
+That code runs for a fire's first copy. Later copies repeat what it published or, if all that it did
+was add headers, are composed as usual with those.
 """
 
 import traceback
@@ -52,9 +53,10 @@ class Overrides:
         self._published: dict[str, list[Any]] = {}
 
     def concern(self, message: Outgoing) -> bool:
+        return bool(self._hooks and self._hooks.see(message)) or self._has_override(message)
+
+    def _has_override(self, message: Outgoing) -> bool:
         fire, _, call = message
-        if self._hooks and self._hooks.see(message):
-            return True
         if call.canvas:
             return any(_is_overridden(task, False) for task in self._tasks_of(call))
         key = (call.actor, fire.source == "call")
@@ -118,6 +120,7 @@ class Overrides:
             return answers[0]
 
         call = message.call._replace(options={**message.call.options, "headers": headers})
+        before = _without_headers(call)
         if self._hooks and self._hooks.see(message):
             self._hooks.run(message._replace(call=call), recorder, send)
         else:
@@ -129,8 +132,12 @@ class Overrides:
             why = f": task {holder} has its lock" if holder else ""
             cause = answer if isinstance(answer, Exception) else None
             raise Suppressed(f"{culprit} sent nothing{why}.") from cause
-        if call.canvas:
-            return Call(call.actor, [], {}, {"headers": (sent or [call])[0].options["headers"]})
+        is_as_stored = [_without_headers(each) for each in sent] == [before]
+        # A canvas is composed anew for each copy, since a chord also writes to the result backend.
+        if call.canvas or (is_as_stored and not self._has_override(message)):
+            given = (sent or [call])[0].options["headers"]
+            added = {name: value for name, value in given.items() if headers.get(name) != value}
+            return Call(call.actor, [], {}, {"headers": added})
         assert recorder.publishes is not None
         return _as_call(call.actor, recorder.publishes)
 
@@ -167,8 +174,8 @@ class Overrides:
         self, message: Outgoing, first: Call, headers: dict[str, Any], recorder: Recorder
     ) -> None:
         call = message.call
-        if call.canvas:  # It is composed anew, since a chord also writes to the result backend.
-            self._with_locks_held(message, {**first.options["headers"], **headers}, recorder)
+        if "publishes" not in first.options:
+            self._with_locks_held(message, {**headers, **first.options["headers"]}, recorder)
             return
         task = self._app.tasks.get(call.actor)
         expires = options_of(call).get("expires", getattr(task, "expires", None))
@@ -198,6 +205,11 @@ def _is_overridden(task: Task | None, is_admitted: bool) -> bool:
     if is_admitted and True in is_actors:  # Those ahead of `Actor` have had the call already.
         is_actors = is_actors[is_actors.index(True) :]
     return not all(is_actors)
+
+
+def _without_headers(call: Call) -> str:
+    """As text, since a hook may change arguments in place."""
+    return repr((call.actor, call.args, call.kwargs, options_of(call)))
 
 
 def _has_task(recorder: Recorder) -> bool:

@@ -55,16 +55,18 @@ def settle(scheduler, count=1):
     return wait_until(settled, f"{count} fires")
 
 
-@pytest.mark.parametrize("is_canvas", [False, True])
-def test_a_hook_runs_once_however_many_copies_go_out(app, start, patch, broker, is_canvas):
+@pytest.mark.parametrize("case", ["plain", "new arguments", "canvas"])
+def test_a_hook_runs_once_however_many_copies_go_out(app, start, patch, broker, case):
     seen = []
 
     def hook(entry, send):
         seen.append(entry.name)
         entry.options["headers"] = {"check_in": len(seen)}
+        if case == "new arguments":
+            entry.args.append(2)
         send()
 
-    if is_canvas:
+    if case == "canvas":
         canvas = chain(app.signature("job"), app.signature("job"))
         app.conf.beat_schedule["due"] |= {"task": canvas}
     patch(hook)
@@ -74,7 +76,9 @@ def test_a_hook_runs_once_however_many_copies_go_out(app, start, patch, broker, 
     manual.run_sql(app, fires.update().values(state="unsent", sender=None, seen_at=long_ago))
     settle(scheduler)
 
-    sent = [each.headers for each in broker.drain()]
+    messages = broker.drain()
+    assert [each.payload[0] for each in messages] == [[1, 2] if "new" in case else [1]] * 2
+    sent = [each.headers for each in messages]
     assert [(each["check_in"], each["taskq_copy"]) for each in sent] == [(1, 1), (1, 2)]
     assert {each["taskq_fire"] for each in sent} == {fire.id}
     assert seen == ["due"]
