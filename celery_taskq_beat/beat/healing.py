@@ -54,6 +54,7 @@ class Healer:
         self._round: Future[None] | None = None
         self._began_at = -math.inf
         self._was_idle = True
+        self._latest = _NEVER
         self._watched_since: datetime | None = None
         self._unjudged: deque[Census] = deque()
         self._stranger_at: dict[str, datetime] = {}  # by queue, while it is in doubt
@@ -95,6 +96,9 @@ class Healer:
         with self._database.along_indexes() as link:
             now, routes = link.now(), unstarted.routes(link)
             workers = consumers.known(link) if routes or self._unjudged else []
+        if now < self._latest - rounds(rules.LINGERING):
+            self._start_over(now)
+        self._latest = max(self._latest, now)
         self._watched_since = self._watched_since or now - rules.ROUND
         self._was_idle = not routes
         for route in self._suspects.keys() - routes:
@@ -120,6 +124,13 @@ class Healer:
                 is_empty = census.survey.empty >= queues
                 may_be_taken = is_empty or _has_recent_trouble(servers, now)
                 self._suspect(route, servers, census, is_empty, taken() if may_be_taken else ())
+
+    def _start_over(self, now: datetime) -> None:
+        """The store's clock was ahead, so all that was noted lies in the future."""
+        self._latest = self._watched_since = now
+        self._stranger_at = dict.fromkeys(self._stranger_at, now)
+        for notes in (self._unjudged, self._doubted_until, self._clean_at, self._suspects):
+            notes.clear()
 
     def _take_census(self, queues: set[str], workers: list[Consumer], now: datetime) -> Census:
         heard = sum(each.is_live(now) and not each.is_in_trouble(now) for each in workers)

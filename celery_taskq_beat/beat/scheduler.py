@@ -19,6 +19,7 @@ from celery_taskq_beat.errors import StoreUnavailable
 from celery_taskq_beat.liveness import Pulse
 from celery_taskq_beat.publisher import Publisher
 from celery_taskq_beat.publisher.first_sends import FirstSends
+from celery_taskq_beat.publisher.survey import BrokerSurveyor
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.threads import close_django_connections
 
@@ -93,7 +94,8 @@ class Scheduler(beat.Scheduler):
                 name,
             )
         publisher = Publisher(self.app, FirstSends(self._runtime, self._database), self._hooks)
-        self._beat = Beat(self._runtime, self._database, publisher, self.data)
+        surveyor = None if self.app.conf.task_always_eager else BrokerSurveyor(self.app)
+        self._beat = Beat(self._runtime, self._database, publisher, self.data, surveyor)
         gc.freeze()  # Collections during a burst then pass over the app and its declarations.
         self._celery_handlers = self._celery_handlers or _take_over_signals(self._on_signal)
         return self._beat

@@ -19,7 +19,7 @@ def report(link: Link, consumer: Consumer) -> None:
 
 
 def _report(link: Link) -> Executable:
-    changing = ("queues", "seen_at", "accounted_at", "ending")
+    changing = ("queues", "started_at", "seen_at", "accounted_at", "ending")
     return link.dialect.upsert(consumers, ["id"], lambda new: {n: new[n] for n in changing})
 
 

@@ -7,12 +7,10 @@ from datetime import timedelta
 from sqlalchemy import ColumnElement, Executable, and_, func, or_, select
 
 from celery_taskq_beat.model import RESENDABLE, UNFINISHED, Holder, Source
-from celery_taskq_beat.rules.life_cycle import Transition
 from celery_taskq_beat.store.dialects import Statement, by_index
 from celery_taskq_beat.store.link import Link
-from celery_taskq_beat.store.queries import change_among, rows_among
+from celery_taskq_beat.store.queries import rows_among
 from celery_taskq_beat.store.tables import fires, schedules
-from celery_taskq_beat.store.transitions import move
 
 # Spelled so that no planner prefers the index on state, whose statistics always lag.
 unindexed_state = func.coalesce(fires.c.state, "")
@@ -74,21 +72,6 @@ def _of_schedules(link: Link, pending_timeout: timedelta) -> Executable:
         link.dialect.among(fires.c.schedule_id, "keys"),
         blocking_its_schedule(link, pending_timeout),
     )
-
-
-def revoke_unstarted(link: Link, schedule_ids: Sequence[int]) -> None:
-    change_among(link, _revoke_unstarted, schedule_ids)
-
-
-def _revoke_unstarted(link: Link) -> Executable:
-    unstarted = by_schedule(move(fires, Transition.CANCEL)).where(
-        link.dialect.among(fires.c.schedule_id, "keys"),
-        fires.c.finished_at.is_(None),
-        fires.c.started_at.is_(None),
-        fires.c.source != "backfill",
-    )
-    reason = "A later slot took its place (overlap='cancel_other')."
-    return unstarted.values(seen_at=link.clock(), finished_at=link.clock(), error=reason)
 
 
 def identity_holders(link: Link, identity_keys: Sequence[str]) -> dict[tuple[str, str], Holder]:

@@ -12,6 +12,7 @@ from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import actors, run_batches, run_claims, run_rivals, runs
 from celery_taskq_beat.store.link import Link
 from celery_taskq_beat.values import MAX_NAME_LENGTH
+from celery_taskq_beat.worker.presence import Presence
 
 TIMEOUT_SECONDS = 2
 
@@ -22,7 +23,7 @@ class Guard:
     def __init__(self, runtime: Runtime, worker: str, timeout: float = TIMEOUT_SECONDS) -> None:
         self.runtime = runtime
         self.database = runtime.database.with_timeout(timeout)
-        self._worker = worker[:MAX_NAME_LENGTH]
+        self.name = worker[:MAX_NAME_LENGTH]
         self._pending_timeout = runtime.settings.pending_timeout
         self._inode: int | None = None
 
@@ -36,7 +37,7 @@ class Guard:
             yield from ((entry, UNRECORDED) for entry in entries)
             return
         with self.database.connect() as link:
-            done = run_batches.apply(link, entries, self._worker, self._pending_timeout)
+            done = run_batches.apply(link, entries, self.name, self._pending_timeout)
         yield from ((entry, RUN) for entry in entries if entry.attempt.token in done)
         for entry in entries:
             if entry.attempt.token not in done:
@@ -58,6 +59,10 @@ class Guard:
         if self._has_store():
             with self.database.connect() as link:
                 runs.renew(link, attempts)
+
+    def report(self, presence: Presence) -> None:
+        """Raises `StoreError`."""
+        presence.report(lambda: self.database if self._has_store() else None)
 
     def now(self) -> datetime:
         """This host's time, by which Celery counts an eta."""
@@ -125,7 +130,7 @@ class Guard:
 
     def _enact(self, link: Link, attempt: Attempt, case: Case, verdict: Verdict) -> Verdict:
         if verdict == RUN:
-            run_claims.begin(link, attempt, case, self._worker, self._pending_timeout, case.now)
+            run_claims.begin(link, attempt, case, self.name, self._pending_timeout, case.now)
         elif verdict == rules.BEHIND:
             run_claims.hold_back(link, attempt, case)
         elif verdict.action == "revoke":
@@ -140,7 +145,7 @@ class Guard:
         if not (case.own and case.own.attempt == attempt.token):
             if outcome.ending == "unused":
                 return rules.FINISHED
-            run_claims.begin(link, attempt, case, self._worker, timeout, outcome.started_at)
+            run_claims.begin(link, attempt, case, self.name, timeout, outcome.started_at)
             case = run_claims.examine(link, attempt) or case
         run_claims.end(link, attempt, case, outcome, timeout)
         return RUN

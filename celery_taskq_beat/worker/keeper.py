@@ -19,6 +19,7 @@ from celery_taskq_beat.rules.attempts import Attempt, Entry, Outcome
 from celery_taskq_beat.rules.runs import UNANSWERED, UNRECORDED, Verdict
 from celery_taskq_beat.values import printable
 from celery_taskq_beat.worker.guard import Guard
+from celery_taskq_beat.worker.presence import Presence
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +51,7 @@ class Keeper:
         self.failed_at = float("-inf")
         self._batch = batch
         self._monotonic = guard.runtime.monotonic
+        self.presence = Presence(guard.name, self._monotonic)
         self._queue: deque[Ticket] = deque()
         self._later: list[Ticket] = []
         self._unused: dict[Ticket, Attempt] = {}
@@ -91,6 +93,7 @@ class Keeper:
             ticket.patience = -1
         while not self.is_down and time.monotonic() < deadline:
             is_pending = any(ticket.patience < 0 for ticket in tuple(self._unused))
+            is_pending |= self.presence.has_news
             if not (is_pending or self._queue or self._busy.locked()):
                 return
             self._bell.put(True)
@@ -122,6 +125,9 @@ class Keeper:
                 self._later = [each for each in self._later if each.retry_at > now]
             if now >= self._renew_at:
                 self._renew(now)
+            if self.presence.is_due:
+                with suppress(StoreError):  # Claims find out for themselves.
+                    self.guard.report(self.presence)
             if count := min(len(self._queue), _LARGEST_BATCH):
                 self._settle([self._queue.popleft() for _ in range(count)], now)
         except StoreError as error:

@@ -15,7 +15,6 @@ from typing import Literal, NamedTuple
 from celery_taskq_beat.rules import healing
 from celery_taskq_beat.store import consumers
 from celery_taskq_beat.store.database import Database
-from celery_taskq_beat.values import MAX_NAME_LENGTH
 
 
 class _Stock(NamedTuple):
@@ -38,16 +37,15 @@ class _Connection:
 
 class Presence:
     def __init__(self, name: str, monotonic: Callable[[], float]) -> None:
-        self._name = name[:MAX_NAME_LENGTH]
+        self._name = name
         self._monotonic = monotonic
         self._connections: deque[_Connection] = deque(maxlen=100)
-        self._reported_at = -math.inf
-        self._has_news = False
+        self._due_at = -math.inf
+        self.has_news = False
 
     @property
     def is_due(self) -> bool:
-        is_old = self._monotonic() >= self._reported_at + healing.ROUND.total_seconds()
-        return bool(self._connections) and (self._has_news or is_old)
+        return self.has_news or (bool(self._connections) and self._monotonic() >= self._due_at)
 
     def connect(self, queues: Collection[str]) -> None:
         self.disconnect("cut off")
@@ -55,7 +53,7 @@ class Presence:
         self._connections.append(
             _Connection(now, _Stock(tuple(queues), nothing, nothing, now, now))
         )
-        self._has_news = True
+        self.has_news = True
 
     def take_stock(
         self, queues: Collection[str], held: Collection[str], *, is_complete: bool = True
@@ -67,20 +65,23 @@ class Presence:
             connection.stock = _Stock(
                 tuple(queues), now, now & before.held, before.complete_at, complete_at
             )
-            self._has_news = True
+            self.has_news = True
 
     def disconnect(self, ending: Literal["left", "cut off"]) -> None:
         if connection := self._open():
             connection.ended_at, connection.ending = self._monotonic(), ending
-            self._has_news = True
+            self.has_news = True
 
-    def report(self, database: Database) -> None:
-        """Raises `StoreError`, and is then due still."""
-        self._has_news, self._reported_at = False, -math.inf
-        for connection in tuple(self._connections):
-            if self._report(database, connection).ending:
-                self._connections.remove(connection)
-        self._reported_at = self._monotonic()
+    def report(self, find_store: Callable[[], Database | None]) -> None:
+        """Raises `StoreError`, and is then soon due again."""
+        period = healing.ROUND.total_seconds()
+        self.has_news, self._due_at = False, self._monotonic() + period / 5
+        if database := find_store():
+            for connection in tuple(self._connections):
+                if self._report(database, connection).ending:
+                    self._connections.remove(connection)
+        # Each stock-taking brings news, so this is for a worker whose loop is held up.
+        self._due_at = self._monotonic() + 1.1 * period
 
     def _open(self) -> _Connection | None:
         return next((each for each in tuple(self._connections) if not each.ending), None)

@@ -29,6 +29,7 @@ class _Turn:
     fault: object
     passes: Counter = field(default_factory=Counter)
     has_crashed: bool = False
+    is_cut_off: bool = False  # from the store, for the rest of the step
 
 
 class Faults:
@@ -74,13 +75,16 @@ class Faults:
         turn = self._turns[-1]
         if turn.has_crashed:  # A `finally` block gets nothing done either.
             raise Crash
+        if turn.is_cut_off and not point.startswith("publish"):
+            raise error
         nth = turn.passes[point]
         turn.passes[point] += 1
         if turn.fault is None or (point, nth) != turn.fault[:2]:
             return
         effect = turn.fault.effect
         self.struck[point, effect if isinstance(effect, str) else "others"] += 1
-        if effect == "error":
+        turn.is_cut_off = effect == "outage"
+        if effect in ("error", "outage"):
             raise error
         if effect == "crash":
             turn.has_crashed = True
@@ -132,13 +136,14 @@ class Sender:
         pass
 
     def publish(self, messages, deadline, around=None):
-        confirmed, outage = [], BrokerUnavailable("injected")
+        confirmed, places, outage = [], {}, BrokerUnavailable("injected")
         try:
             for message in messages:
                 self._faults.pass_point("publish", outage)
-                self._deliver(message, headers_of(message.fire, message.copy))
+                headers = headers_of(message.fire, message.copy)
+                places[message.fire.id] = self._deliver(message, headers)
                 self._faults.pass_point("published", outage)
                 confirmed.append(message)
         except BrokerUnavailable:
-            return Published(confirmed, [], outage, {})
-        return Published(confirmed, [], None, {})
+            return Published(confirmed, [], outage, {}, places=places)
+        return Published(confirmed, [], None, {}, places=places)

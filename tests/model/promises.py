@@ -76,6 +76,8 @@ class Timeline:
     suppressed: set = field(default_factory=set)
     # After each change: the fires that were committed by then, and the token from then on.
     changes: list = field(default_factory=list)
+    backfill_owes: set = field(default_factory=set)  # slots
+    fires_when_disabled: set | None = None  # while it is disabled
 
     @property
     def may_drop_slots(self):
@@ -89,6 +91,10 @@ class Promises:
         self.runs = []
         self.broken = []
         self._sent = {}
+        # By fire id. Each gives the fire's latest copy, if the store had it as `sent` by then.
+        self.purged, self.ran_unguarded = {}, {}
+        self.dropped = set()  # fires of which the broker or a dead worker has lost a message
+        self.has_had_amnesia = self.has_had_a_death = False
 
     def require(self, holds, promise, *facts):
         """Raising here would be taken by the step that is held for an error of its own."""
@@ -106,6 +112,16 @@ class Promises:
         first = self._sent.setdefault(fire.id, message)
         is_same = (first.fire.task_id, first.token) == (fire.task_id, message.token)
         self.require(is_same, "copies differ", first, message)
+        copy = self.ran_unguarded.get(fire.id)
+        self.require(copy is None or message.copy <= copy, "sent again though it ran", message)
+        if not (self.has_had_amnesia or self.has_had_a_death):
+            copy = self.purged.get(fire.id)
+            self.require(copy is None or message.copy <= copy, "sent again though purged", message)
+
+    def may_hang(self, fire):
+        """Beside a worker without the guard, nothing is concluded about a message that is gone."""
+        is_gone = fire.id in {*self.ran_unguarded, *self.purged, *self.dropped}
+        return is_gone and bool(self.ran_unguarded)
 
     def note_start(self, run):
         message = run.message
@@ -123,9 +139,12 @@ class Promises:
         """`history` has every fire, once the faults have stopped and all is quiet."""
         ran = {run.message.token for run in self.runs}
         used_keys = {self._key_of(run.message) for run in self.runs} - {None}
+        excused = [self._sent[fire.id] for fire in history if self._is_excused(fire)]
+        used_keys |= {self._key_of(message) for message in excused} - {None}
+        excused_tokens = {message.token for message in excused}
         for token, call in self.calls.items():
             if call.must_run and call.idempotency_key not in used_keys:
-                self.require(token in ran, "lost", token, call)
+                self.require(token in ran | excused_tokens, "lost", token, call)
             elif call.must_run is False:
                 self.require(token not in ran, "ran though withdrawn", token, call)
         last_runs = {run.message.fire.id: run for run in self.runs}
@@ -133,12 +152,22 @@ class Promises:
             self._check_record(fire, last_runs.get(fire.id))
         by_schedule = defaultdict(list)
         for fire in history:
-            if fire.source == "schedule":
+            if fire.source in ("schedule", "backfill"):
                 by_schedule[fire.schedule_id].append(fire)
         for schedule_id, timeline in self.timelines.items():
-            self._check_slots(timeline, by_schedule[schedule_id], now)
+            fires = by_schedule[schedule_id]
+            self._check_slots(timeline, [fire for fire in fires if fire.source == "schedule"], now)
+            self._check_changes(timeline, fires)
+            self._check_backfills(timeline, [fire for fire in fires if fire.source == "backfill"])
+
+    def _is_excused(self, fire):
+        return self.may_hang(fire) or (fire.id in self.purged and fire.state in ("lost", "revoked"))
 
     def _check_record(self, fire, last_run):
+        if self.ran_unguarded.get(fire.id) and not last_run:
+            self.require(fire.state != "lost", "lost though it ran", fire)
+        if self._is_excused(fire):
+            return
         if last_run is None:
             timeline = self.timelines.get(fire.schedule_id)
             may_be_revoked = fire.idempotency_key or (timeline and timeline.may_drop_slots)
@@ -157,6 +186,15 @@ class Promises:
         for fire in fires:
             is_slot = any(era.allows(fire.slot) for era in timeline.eras)
             self.require(is_slot, "change undone", "no such slot", fire, timeline)
+
+    def _check_backfills(self, timeline, fires):
+        fired = {fire.slot for fire in fires}
+        self.require(fired >= timeline.backfill_owes, "lost", "backfill", fired, timeline)
+        for fire in fires if timeline.fires_when_disabled is not None else ():
+            self.require(fire.id in timeline.fires_when_disabled, "change undone", fire)
+
+    def _check_changes(self, timeline, fires):
+        for fire in fires:
             sent = self._sent.get(fire.id)
             for committed, token in timeline.changes if sent else ():
                 self.require(fire.id in committed or sent.token >= token, "change undone", sent)
@@ -164,7 +202,7 @@ class Promises:
     def _work_of(self, message):
         """What must run once, whichever fire carries it."""
         fire = message.fire
-        if fire.source == "schedule":
+        if fire.source in ("schedule", "backfill"):
             return fire.schedule_id, fire.slot
         return fire.id if fire.source == "manual" else message.token
 
@@ -179,7 +217,9 @@ class Promises:
         return any(run.is_cut_off for run in self._runs_of(fire))
 
     def _gave_up(self, fire):
-        return self._was_cut_off(fire) or self._runs_of(fire)[-1].ending == "failed"
+        ending = self._runs_of(fire)[-1].ending
+        has_lost_its_retry = ending == "retrying" and fire.id in {*self.dropped, *self.purged}
+        return self._was_cut_off(fire) or ending == "failed" or has_lost_its_retry
 
     def _exclude(self, one, other):
         if one.actor == other.actor == "singleton":

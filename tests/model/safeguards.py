@@ -3,10 +3,11 @@
 from datetime import timedelta
 from unittest.mock import ANY
 
+from celery_taskq_beat.beat import claims
 from celery_taskq_beat.model import FireState
-from celery_taskq_beat.rules import runs
+from celery_taskq_beat.rules import healing, runs
 from celery_taskq_beat.rules.life_cycle import Transition
-from celery_taskq_beat.store import due, fires, keys, load, once, run_rivals
+from celery_taskq_beat.store import due, fires, keys, load, once, run_rivals, unstarted
 
 BREAKS = {}
 
@@ -93,3 +94,23 @@ def due_check(patch):
         return seen._replace(now=seen.now + timedelta.resolution, due=seen.due | {"once"})
 
     patch.setattr(due, "look", ahead)
+
+
+@breaks("change undone")
+def schedule_of_a_backfill(patch):
+    patch.setattr(claims, "_is_current", lambda *_: True)
+
+
+@breaks("lost")
+def sending_again(patch):
+    patch.setattr(unstarted, "send_again", lambda *_, **__: 0)
+
+
+@breaks("sent again though it ran", "lost though it ran")
+def census_of_workers(patch):
+    patch.setattr(healing, "strangers_on", lambda *_: "none")
+
+
+@breaks("sent again though purged")
+def telling_a_purge_from_a_loss(patch):
+    patch.setattr(healing, "were_dropped", lambda *_: True)

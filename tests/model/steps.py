@@ -15,7 +15,7 @@ class Fault(NamedTuple):
 
     point: str  # see `faults.Faults`
     nth: int
-    effect: str | tuple  # "error", "crash", or the steps that others take meanwhile
+    effect: str | tuple  # "error", "outage", "crash", or the steps that others take meanwhile
 
 
 class Wait(NamedTuple):
@@ -62,6 +62,27 @@ class Work(NamedTuple):
 class KillWorker(NamedTuple):
     worker: int
     acks_late: bool
+
+
+class Prefetch(NamedTuple):
+    """The worker takes a message and does not start it yet."""
+
+    worker: int
+    message: int
+
+
+class Forget(NamedTuple):
+    pushes: int | None = None  # the latest ones, as in a failover; or everything
+
+
+class Purge(NamedTuple):
+    pass
+
+
+class Unguarded(NamedTuple):
+    """A worker without the guard runs a message. It serves the queue from then on."""
+
+    message: int
 
 
 class Once(NamedTuple):
@@ -135,6 +156,7 @@ def _steps(effects):
         (1, _build(Cancel, _key, in_call)),
         (2, _build(Edit, _pick(range(3)), _action, in_call)),
         (1, _build(Delay, in_call)),
+        (1, _build(Prefetch, _worker, _index)),
         (1, _build(KillWorker, _worker, st.booleans()) | _build(Restart, _beat, in_call)),
     )
 
@@ -143,8 +165,8 @@ _pick = st.sampled_from
 _beat, _worker, _index = _pick(range(BEATS)), _pick(range(WORKERS)), _pick(range(-3, 3))
 _key, _actor = _pick("abc"), _pick(["plain", "plain", "singleton"])
 _delay = _pick([-5, 0, 0, 0.000001, 10, 45, 200])
-_action = _pick(["arguments", "timing", "switch", "switch", "delete", "run_now"])
-_mishap = _pick(["error", "crash"])
+_action = _pick(["arguments", "timing", "switch", "switch", "delete", "run_now", "backfill"])
+_mishap = _pick(["error", "outage", "crash"])
 _meanwhile = st.lists(_steps(_mishap), min_size=1, max_size=5).map(tuple)
 _step = _steps(_weighted((1, _mishap), (2, _meanwhile)))
 
@@ -179,8 +201,34 @@ def _second_copy(draw):
     return [Tick(beat), other, once, Tick(beat, fault), *takeover, *work, *draw(sequel)]
 
 
+@st.composite
+def _race_for_a_backfill(draw):
+    beat, place = draw(_beat), draw(_pick(range(3)))
+    fault = Fault("begin", draw(_pick(range(4))), (Edit(place, draw(_action)),))
+    return [Tick(beat), Edit(place, "backfill"), Tick(beat, fault)]
+
+
+@st.composite
+def _lost_message(draw):
+    """A fire is sent, something befalls its message, and beat may get time to find that out."""
+    beat, worker = draw(_beat), draw(_worker)
+    mishaps = [
+        *[[Forget()], [Forget(1)], [Purge()], [Prefetch(worker, -1), KillWorker(worker, False)]]
+        * 2,
+        [Prefetch(worker, -1)],
+        [Unguarded(-1), *draw(_pick([[], [Forget()]]))],
+    ]
+    once = Once(draw(_key), draw(_actor), 0, draw(_pick([None, "x"])))
+    rounds = [Wait(11), Tick(beat)] * draw(_pick([0, 2, 5]))
+    return [once, Tick(beat), *draw(_pick(mishaps)), *rounds]
+
+
 _scene = _weighted(
-    (12, _step.map(lambda step: [step])), (2, _race_for_a_claim()), (1, _second_copy())
+    (24, _step.map(lambda step: [step])),
+    (4, _race_for_a_claim()),
+    (2, _second_copy()),
+    (1, _race_for_a_backfill()),
+    (2, _lost_message()),
 )
 stories = st.lists(_scene, min_size=12, max_size=25).map(lambda scenes: list(chain(*scenes)))
 schedules = st.lists(

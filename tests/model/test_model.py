@@ -3,7 +3,7 @@
     TASKQ_MODEL_STORIES=5000 TASKQ_MODEL_SEED=7 pytest tests/model -k promises --timeout=0
 
 steps       what a story is made of
-world       plays one, with `user` and `workers`, while `faults` strikes
+world       plays one, with `user`, `workers` and `broker`, while `faults` strikes
 promises    what must hold, from what users were told and what ran
 safeguards  ways to break the product, each of which some story must expose
 """
@@ -53,10 +53,11 @@ def test_the_promises_hold(app, store_url, store_kind):
     worlds = search(app, store_url, stories, [Phase.generate, *[Phase.shrink] * is_long])
 
     ran = [run.message for world in worlds for run in world.promises.runs]
-    assert {message.fire.source for message in ran} >= {"schedule", "once"}
+    assert {message.fire.source for message in ran} >= {"schedule", "once", "backfill"}
     assert any(message.copy > 1 for message in ran)
+    assert any(run.message.fire.id in w.promises.dropped for w in worlds for run in w.promises.runs)
     struck = worlds[0].faults.struck
-    assert {effect for _, effect in struck} >= {"error", "crash", "others"}
+    assert {effect for _, effect in struck} >= {"error", "outage", "crash", "others"}
     assert {point for point, _ in struck} >= {"begin", "statement", "committed", "published"}
 
 

@@ -1,7 +1,7 @@
 """The user's steps, through the public API. What each call answers goes into the promises."""
 
 from contextlib import suppress
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from itertools import count
 
 from celery_taskq_beat import (
@@ -16,6 +16,7 @@ from tests.model.faults import Crash
 from tests.model.promises import Call, Era, Timeline
 
 PROCESS = ("user",)
+PAST = datetime(2027, 2, 1, tzinfo=UTC)
 
 
 def factory():
@@ -78,6 +79,8 @@ class User:
         elif step.action == "run_now":
             with suppress(Refused):
                 self._try(step, handle.run_now)
+        elif step.action == "backfill":
+            self._backfill(step, handle)
         else:
             self._change(step, place, handle)
 
@@ -110,6 +113,15 @@ class User:
             era = Era(1, self._world.now, self._world.now)
             self._promises.timelines[handle.id] = Timeline(actor, overlap, [era])
 
+    def _backfill(self, step, handle):
+        """Of two slots that no other backfill has. One of a disabled schedule would go on."""
+        with self._world.observing():
+            _, minutes, is_enabled = self._read(handle)
+        first = PAST - next(self._tokens) * timedelta(minutes=10)
+        last = first + timedelta(minutes=minutes)
+        if is_enabled and self._try(step, lambda: handle.backfill(first, last)):
+            self._promises.timelines[handle.id].backfill_owes |= {first, last}
+
     def _change(self, step, place, handle):
         world, timeline = self._world, self._promises.timelines[handle.id]
         with world.observing():
@@ -129,14 +141,18 @@ class User:
         has_answered = self._try(step, change)
         with world.observing():
             after = self._read(handle)
-            fires = [fire for fire in handle.history(None) if fire.source == "schedule"]
+            committed = {fire.id: fire for fire in handle.history(None)}
+        fires = [fire for fire in committed.values() if fire.source == "schedule"]
         possible = [wanted] if has_answered else [wanted, before]
         self._promises.require(after in possible, "change undone", step, after)
         if after is None:
             del self._handles[place]
         else:
-            timeline.changes.append(({fire.id for fire in fires}, after[0]))
+            timeline.changes.append((set(committed), after[0]))
+            if after[2] != is_enabled:
+                timeline.fires_when_disabled = None if after[2] else set(committed)
         if after is None or after[1:] != before[1:]:
+            timeline.backfill_owes.clear()
             if is_enabled:
                 era = timeline.eras[-1]
                 era.must_fire_before = owed

@@ -1,4 +1,4 @@
-"""Beats, workers and a user on one real store, with a list for a broker and a manual clock."""
+"""Beats, workers and a user on one real store, with a stand-in broker and a manual clock."""
 
 import logging
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,6 +15,7 @@ from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.testing import ManualClock
 from celery_taskq_beat.worker.guard import Guard
 from tests.model import steps, user
+from tests.model.broker import Broker
 from tests.model.faults import Crash, Faults, Sender
 from tests.model.promises import Message, Promises
 from tests.model.workers import Worker
@@ -67,15 +68,20 @@ class World(logging.Handler):
     def __init__(self, rig, schedules):
         super().__init__(logging.ERROR)
         rig.store.clear()
-        rig.clock.set(START)
+        rig.clock.set(START - LONGEST_SETBACK)
         rig.faults.take_step = self.take
         self.rig = rig
         self.faults = rig.faults
         self.promises = Promises()
-        self.broker = []
+        self.broker = Broker()
         self.times = [START]  # all that the clock has shown
         self._beats = {}
         self._workers = [Worker(self, number) for number in range(steps.WORKERS)]
+        for worker in self._workers:
+            worker.report()
+        rig.clock.advance(LONGEST_SETBACK)
+        for worker in self._workers:
+            worker.report()
         self._user = user.User(self, schedules)
 
     @property
@@ -106,6 +112,8 @@ class World(logging.Handler):
         """A process that is held in the middle of a step takes no other."""
         if isinstance(step, steps.Wait):
             self._wait(step)
+        elif isinstance(step, steps.Forget | steps.Purge | steps.Unguarded):
+            self._strike_broker(step)
         elif hasattr(step, "beat"):
             self._step_beat(step)
         elif hasattr(step, "worker"):
@@ -136,9 +144,27 @@ class World(logging.Handler):
             self.rig.clock.advance(step.seconds)
         self.times.append(self.rig.clock.now())
         for worker in self._workers:
-            if worker.held and not (step.workers_are_frozen or self.faults.is_busy(worker.process)):
-                worker.renew()
+            if not (step.workers_are_frozen or self.faults.is_busy(worker.process)):
+                worker.report()
+                if worker.held:
+                    worker.renew()
             worker.note_lapses()
+
+    def _strike_broker(self, step):
+        broker, promises = self.broker, self.promises
+        settled = {fire.id: fire.copy for fire in self.history() if fire.state == "sent"}
+        if isinstance(step, steps.Forget):
+            promises.has_had_amnesia = True
+            gone = broker.forget(step.pushes)
+            promises.dropped |= {message.fire.id for message in gone}
+        elif isinstance(step, steps.Purge):
+            gone, broker.queue = broker.queue, []
+            for message in gone:
+                promises.purged[message.fire.id] = settled.get(message.fire.id)
+        elif broker.queue:
+            message = broker.queue.pop(step.message % len(broker.queue))
+            broker.has_stranger = True
+            promises.ran_unguarded[message.fire.id] = settled.get(message.fire.id)
 
     def _step_beat(self, step):
         process = ("beat", step.beat)
@@ -147,7 +173,7 @@ class World(logging.Handler):
         if step.beat not in self._beats:
             runtime = self.rig.runtimes[step.beat]
             sender = Sender(self.faults, self._deliver)
-            self._beats[step.beat] = Beat(runtime, runtime.database, sender)
+            self._beats[step.beat] = Beat(runtime, runtime.database, sender, None, self.broker)
         beat = self._beats[step.beat]
         self._let_factories_end()
         try:
@@ -170,7 +196,7 @@ class World(logging.Handler):
     def _deliver(self, outgoing, headers):
         message = Message(outgoing.fire, outgoing.copy, outgoing.call.args[0], headers)
         self.promises.note_sent(message, max(self.times))
-        self.broker.append(message)
+        return self.broker.push(message)
 
     def _let_it_settle(self):
         """No more faults. Time passes only when nothing else can happen."""
@@ -183,12 +209,14 @@ class World(logging.Handler):
             before, seen = seen, (len(self.promises.runs), self._user.owed_slots())
             if seen != before:
                 continue
-            if rounds_of_waiting == 30 or self._is_quiet():
+            if rounds_of_waiting == 30 or self._is_quiet(rounds_of_waiting):
                 break
             rounds_of_waiting += 1
             self.take(steps.Wait(35))
-        self.promises.require(not self.broker, "stuck in the broker", *self.broker[:1])
+        self.promises.require(not self.broker.queue, "stuck in the broker", *self.broker.queue[:1])
 
-    def _is_quiet(self):
-        is_unfinished = any(fire.state in UNFINISHED for fire in self.history())
-        return not (self.broker or is_unfinished or list(list_scheduled()))
+    def _is_quiet(self, rounds_of_waiting):
+        unfinished = [fire for fire in self.history() if fire.state in UNFINISHED]
+        if 35 * rounds_of_waiting > PENDING_TIMEOUT:  # These have stopped blocking others by now.
+            unfinished = [fire for fire in unfinished if not self.promises.may_hang(fire)]
+        return not (self.broker.queue or unfinished or list(list_scheduled()))

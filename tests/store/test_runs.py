@@ -18,7 +18,7 @@ from celery_taskq_beat.model import FireState
 from celery_taskq_beat.rules import runs as rules
 from celery_taskq_beat.rules.attempts import Entry, Outcome, attempt_of
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.store import keys, load, run_batches, run_claims, runs, tables
+from celery_taskq_beat.store import keys, load, replacing, run_batches, run_claims, runs, tables
 from celery_taskq_beat.store.run_tables import members
 from celery_taskq_beat.testing import ManualClock
 from celery_taskq_beat.worker.context import current_fire
@@ -389,7 +389,7 @@ def test_an_unknown_fire_runs_and_is_recorded_if_it_appears(world):
 def test_a_cancelled_fire_is_revoked_by_one_copy(world):
     fire = world.add(schedule_id=7, source="schedule")
     with world.database.connect() as link:
-        load.revoke_unstarted(link, [7])
+        replacing.revoke(link, [fire.id])
     assert [world.start(delivery(fire, copy)) for copy in (1, 2, 1)] == ["revoke", "drop", "drop"]
     assert "cancel_other" in world.row(fire).error
 

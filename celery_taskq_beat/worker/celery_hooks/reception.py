@@ -18,6 +18,7 @@ from celery.utils.imports import symbol_by_name
 from celery.worker import state
 from kombu.exceptions import ContentDisallowed, DecodeError
 
+from celery_taskq_beat.rules import healing
 from celery_taskq_beat.rules.attempts import Attempt, Entry, Outcome, attempt_of, bound_task
 from celery_taskq_beat.rules.runs import Verdict
 from celery_taskq_beat.runtime import Runtime
@@ -52,6 +53,8 @@ class Reception:
         self._quick_runs, self._quick_until = 0, 0.0
         self._posts: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
         self._is_ringing = False
+        self._stock_timer: Any = None
+        self._started = 0  # tasks, as of the latest stock-taking
         self._door, self._bell = socket.socketpair()
         if not consumer.hub:  # Under gevent and eventlet, this is a greenlet.
             threading.Thread(target=self._read_forever, name="taskq-answers", daemon=True).start()
@@ -61,14 +64,24 @@ class Reception:
         if self.consumer.hub:
             self.consumer.hub.add_reader(self._door, self._read_posts)
         self.waiting.start()
+        self.keeper.presence.connect(self._queues())
+        period = healing.ROUND.total_seconds()
+        self._stock_timer = self.consumer.timer.call_repeatedly(period, self._take_stock)
 
     def stop(self) -> None:
         """The worker is stopping, or has lost its broker, which will deliver these again."""
+        self._stock_timer.cancel()
+        if not self.is_stopping:  # One that stops keeps its messages until its tasks have ended.
+            self.keeper.presence.disconnect("cut off")
         requests, self.unstarted = self.unstarted, {}
         for request in tuple(requests):
             request.abandon()
         self.flush()
         self.waiting.stop()
+
+    def leave(self) -> None:
+        self.keeper.presence.disconnect("left")
+        self.keeper.flush()
 
     def flush(self) -> None:
         self.keeper.flush()
@@ -102,9 +115,8 @@ class Reception:
         if self._quick_runs < _QUICK_IN_A_ROW or time.monotonic() > self._quick_until:
             return False
         places = self.consumer.pool.limit
-        # The solo pool runs each task as it arrives.
-        is_solo = type(self.consumer.pool).__module__.endswith(".solo")
-        return not is_solo and len(state.reserved_requests) < min(5 * places, places + _MOST_AHEAD)
+        has_room = len(state.reserved_requests) < min(5 * places, places + _MOST_AHEAD)
+        return has_room and not self._is_solo
 
     def strategy_for(self, name: str) -> Callable[..., Any]:
         """The task's own strategy once more, with requests that become `FireRequest`s."""
@@ -141,6 +153,21 @@ class Reception:
         elif action == "wait":
             self.keeper.report(attempt, outcome)
         return action != "drop"
+
+    @property
+    def _is_solo(self) -> bool:
+        """The solo pool runs each task as it arrives, and reads no message meanwhile."""
+        return type(self.consumer.pool).__module__.endswith(".solo")
+
+    def _queues(self) -> list[str]:
+        return [each.name for each in self.consumer.task_consumer.queues]
+
+    def _take_stock(self) -> None:
+        started_before, self._started = self._started, state.all_total_count[0]
+        was_busy = self._started != started_before or bool(state.active_requests)
+        held = [request.attempt.fire_id for request in tuple(self.unstarted)]
+        is_complete = not (self._is_solo and was_busy)
+        self.keeper.presence.take_stock(self._queues(), held, is_complete=is_complete)
 
     def _handle(
         self, strategy: Callable[..., Any], message: Any, *args: Any, **kwargs: Any

@@ -1,4 +1,4 @@
-"""Hooks into a starting worker. Nothing heavy is loaded until the first message of a fire."""
+"""Hooks into a starting worker. Nothing heavy is loaded until there is a store or a fire."""
 
 import os
 from collections.abc import Callable
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from celery_taskq_beat.worker.celery_hooks.reception import Reception
 
 POLLER = "celery.chord_unlock"
+_LOOK_SECONDS = 2  # for beat's default file
 
 
 def set_up(worker: Any) -> None:
@@ -58,6 +59,7 @@ class GuardStep(bootsteps.StartStopStep):
     def __init__(self, consumer: Any, **_: object) -> None:
         self.reception: Reception | None = None
         self._consumer = consumer
+        self._timer: Any = None
         self._queue = ""  # of the message that is being received
         consumer.update_strategies = partial(self._update_strategies, consumer.update_strategies)
         consumer.on_unknown_task = partial(self._on_unknown_task, consumer.on_unknown_task)
@@ -66,12 +68,27 @@ class GuardStep(bootsteps.StartStopStep):
         self._watch_queues(consumer.task_consumer)
         if self.reception:
             self.reception.start()
+        elif not self._open_if_guarded():
+            self._timer = consumer.timer.call_repeatedly(_LOOK_SECONDS, self._open_if_guarded)
 
     def stop(self, _consumer: Any) -> None:
+        if self._timer:
+            self._timer.cancel()
         if self.reception:
             self.reception.stop()
 
-    shutdown = stop
+    def shutdown(self, consumer: Any) -> None:
+        self.stop(consumer)
+        if self.reception:
+            self.reception.leave()
+
+    def _open_if_guarded(self) -> bool:
+        """Beat takes a worker that has not registered for one without the guard."""
+        app = self._consumer.app
+        settings, file = read_settings(app), f"{app.conf.beat_schedule_filename}.sqlite3"
+        if not self.reception and settings.guard and (settings.url or os.path.exists(file)):
+            self._open()
+        return self.reception is not None
 
     def _open(self) -> "Reception":
         if self.reception is None:
@@ -120,13 +137,6 @@ class GuardStep(bootsteps.StartStopStep):
     ) -> None:
         if FIRE not in (message.headers or ()) or self._open().may_fail(message, error):
             original(body, message, error)
-
-
-def unstarted_fires(consumer: Any) -> list[str]:
-    """The fires whose messages the worker holds and has not started. Any thread may ask."""
-    steps = (step for step in consumer.steps if isinstance(step, GuardStep))
-    held = (tuple(step.reception.unstarted) for step in steps if step.reception)
-    return [request.attempt.fire_id for requests in held for request in requests]
 
 
 def polled_headers(message: Any) -> dict[str, Any] | None:
