@@ -4,6 +4,7 @@ import random
 import sys
 from datetime import datetime
 from functools import cache
+from typing import NamedTuple
 
 import holidays
 
@@ -17,9 +18,14 @@ SIZES = {"calendar_schedules": 100_000}
 CALENDARS = ["US", "US-CA", "DE", "DE-BY", "GB-ENG", "FR", "JP", "BR", "AU-NSW", "NYSE", "ECB"]
 
 
+class Seconds(NamedTuple):
+    storing: float
+    firing: float
+
+
 def measure(options):
     plain, rolled = (_run(options, with_calendars) for with_calendars in (False, True))
-    for name, without, with_them in zip(("storing", "firing"), plain, rolled, strict=True):
+    for name, without, with_them in zip(Seconds._fields, plain, rolled, strict=True):
         yield Figure(f"{name} plain schedules", without, "s")
         yield Figure(f"{name} schedules on calendars", with_them, "s")
         yield Figure(f"{name}: time over plain", with_them / without, "x", at_most=1.5)
@@ -28,21 +34,24 @@ def measure(options):
 def _run(options, with_calendars):
     count = options.calendar_schedules
     progress(f"{count:,} {'schedules on calendars' if with_calendars else 'plain schedules'}")
-    stored, sent = [], []
-    for _ in range(options.repeats):
-        with stage(options) as on:
-            note = on.producer()
+    return medians(_store_and_fire(options, count, with_calendars) for _ in range(options.repeats))
 
-            def store(slot, note=note):
-                chance, timings = random.Random(1), _timings(slot, with_calendars)
-                specs = (
-                    CronScheduleSpec(note, name=f"t{n}", args=[n], **chance.choice(timings))
-                    for n in range(count)
-                )
-                stored.append(seconds_of(lambda: create_schedules(specs, True, app=note.app)))
 
-            sent.append(on.stored_burst(store, count))
-    return sorted(stored)[len(stored) // 2], medians(sent).seconds
+def _store_and_fire(options, count, with_calendars):
+    with stage(options) as on:
+        note, stored = on.producer(), []
+
+        def store(slot):
+            chance, timings = random.Random(1), _timings(slot, with_calendars)
+            specs = (
+                CronScheduleSpec(note, name=f"t{n}", args=[n], **chance.choice(timings))
+                for n in range(count)
+            )
+            stored.append(seconds_of(lambda: create_schedules(specs, True, app=note.app)))
+
+        sent = on.stored_burst(store, count)
+    # If the slot came too soon, they were stored again, which is an edit.
+    return Seconds(stored[0], sent.seconds)
 
 
 def _timings(slot, with_calendars):
