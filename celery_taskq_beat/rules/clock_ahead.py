@@ -35,7 +35,8 @@ def back_in_time(
     was_fired = row.last_fired_at is not None and row.last_fired_at > now
     is_waiting = row.held or row.attempts or row.deferred_at or row.kind == "local"
     waits_too_long = is_waiting and max(row.due_at or now, row.deferred_at or now) > now
-    if not (was_fired or row.updated_at > now or fired or withdrawn or waits_too_long):
+    was_changed = max(row.created_at, row.updated_at) > now
+    if not (was_fired or was_changed or fired or withdrawn or waits_too_long):
         return row
     position = position_of(row, now)
     new = row._replace(

@@ -224,8 +224,8 @@ def _on_new_rule(
     timing = rule_of(new)._replace(carry=Carry(skipped=carry.skipped, passed=carry.passed).text)
     last, fired = carry.last_slot, old.last_fired_at or EPOCH
     since = max(last or old.created_at, EPOCH if carry.owed else fired)
-    missed = last_slot(timing, now)
-    missed = missed if missed and missed > since else None
+    latest = last_slot(timing, now)
+    missed = latest if latest and latest > since else None
     coming = next_slot(timing, carry.rule_from or now)
     periods = _Periods(old, new, standing)
     is_rewritten = (old.kind, old.expression) != (new.kind, new.expression)
@@ -235,6 +235,8 @@ def _on_new_rule(
         if is_declared:
             return new, carry._replace(owed=(*carry.owed, missed)[-MOST_CARRIED:])
         return with_record(new, "edited", missed), carry
+    if latest and not (last or missed) and periods.loses_first_slot(latest, coming):
+        return with_record(new, "edited", latest), carry
     if last and coming and periods.is_same_turn(last, coming):
         # An owed slot, or one that only a zone or an `H` has moved, makes one fire for both rules.
         is_later = _shown(coming, new).replace(tzinfo=None) > _shown(last, old).replace(tzinfo=None)
@@ -279,6 +281,13 @@ class _Periods:
         period = self._of_old(upcoming)
         is_nearer = upcoming - missed < coming - upcoming
         return self._of_new(coming) > period and (self._of_new(missed) == period or is_nearer)
+
+    def loses_first_slot(self, latest: datetime, coming: datetime | None) -> bool:
+        """Whether the first slot has moved, within its period, to before the row was stored."""
+        if self._upcoming is None or self._new.kind in INTERVALS:
+            return False
+        period = self._of_old(self._upcoming)
+        return self._of_new(latest) == period and not (coming and self._of_new(coming) == period)
 
     def is_same_turn(self, last: datetime, coming: datetime) -> bool:
         """Whether `coming` is the new rule's only slot in the period of the old rule's last."""

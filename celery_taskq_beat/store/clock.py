@@ -43,16 +43,16 @@ def latest_stamp(link: Link) -> datetime | None:
 
 
 def _latest_stamp(_link: Link) -> Executable:
-    def last(stamp: Any, order: Any) -> Any:
-        newest = select(stamp).order_by(order.desc()).limit(1).scalar_subquery()
-        return select(newest.label("stamp"))
+    def of_newest(table: Table) -> Any:
+        newest = select(func.max(table.alias().c.id)).scalar_subquery()
+        return select(table.c.created_at).where(table.c.id == newest)
 
     stamps = union_all(
-        last(beats.c.seen_at, beats.c.seen_at),
-        last(store.c.vacated_at, store.c.id),
-        last(fires.c.created_at, fires.c.id),
-        last(skips.c.created_at, skips.c.created_at),
-        last(schedules.c.created_at, schedules.c.id),
+        select(func.max(beats.c.seen_at).label("stamp")),
+        select(store.c.vacated_at),
+        select(func.max(skips.c.created_at)),
+        of_newest(fires),
+        of_newest(schedules),
     ).subquery()
     return select(func.max(stamps.c.stamp)).where(stamps.c.stamp < _LOADABLE)
 

@@ -1,6 +1,6 @@
 """Removes old history in small steps."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from sqlalchemy import Executable, and_, bindparam, exists, or_, select, true
@@ -14,6 +14,7 @@ from celery_taskq_beat.store.tables import fires, schedules, skips
 
 STEP = 1000
 _LAST_ID = "g"
+_LEAVES_FRESH_FIRES = timedelta(hours=1)
 
 
 class Pruned(NamedTuple):
@@ -29,7 +30,8 @@ def prune_fires(link: Link, cutoff: datetime, after_id: str) -> Pruned:
 
 def prune_early_fires(link: Link, cutoff: datetime, now: datetime, after_id: str) -> Pruned:
     """The same for those whose ids a clock that was ahead has put at the top of history."""
-    return _prune(link, cutoff, max(after_id, id_floor(now)), _LAST_ID, keeps_latest=False)
+    after_id = max(after_id, id_floor(now + _LEAVES_FRESH_FIRES))
+    return _prune(link, cutoff, after_id, _LAST_ID, keeps_latest=False)
 
 
 def _prune(

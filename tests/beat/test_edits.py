@@ -226,6 +226,15 @@ def test_an_edit_at_run_time_records_a_period_that_it_passes_over(beat, old, new
     assert records(handle) == ([("edited", passed_over, 1)] if passed_over else [])
 
 
+@on_sqlite
+def test_a_first_slot_moved_to_before_the_schedule_was_stored_is_on_record(beat):
+    down_until(beat, at("09:00"))
+    deploy(beat, "0 10 * * *")
+    made = create_schedule("other", "0 10 * * *").update("0 8 * * *")
+    assert deploy(beat, "0 8 * * *") == []
+    assert records(made) == records(get_schedule("note", "job")) == [("edited", at("08:00"), 1)]
+
+
 def test_a_backlog_stays_owed_through_edits_of_the_timing(beat):
     handle = create_schedule("note", "0 * * * *", catch_up_window="6h")
     down_until(beat, at("03:50"))

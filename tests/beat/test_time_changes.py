@@ -187,11 +187,15 @@ def test_changes_made_while_the_clock_was_ahead(beat):
     ]  # fmt: skip
 
 
-def test_a_schedule_made_under_a_wrong_clock_while_no_beat_ran(beat):
+@pytest.mark.parametrize("is_edited_since", [False, True])
+def test_a_schedule_made_under_a_wrong_clock_while_no_beat_ran(beat, caplog, is_edited_since):
     beat.clock.set(START + YEAR)
-    create_schedule("note", "0 * * * *")
+    handle = create_schedule("note", "0 * * * *")
     beat.clock.set(START)
+    if is_edited_since:
+        handle.update("0 1-5 * * *")
     assert slots(beat.advance(hours=1)) == ["01:00"]
+    assert caplog.text.count("The store's clock was ahead") == 1
 
 
 @on_sqlite
