@@ -15,7 +15,15 @@ from celery_singleton import Singleton
 from cryptography.fernet import Fernet
 from kombu import Exchange, Queue
 
-from celery_taskq_beat import Actor, create_schedule, list_fires, resend, schedule_once
+from celery_taskq_beat import (
+    Actor,
+    OneOff,
+    create_schedule,
+    list_fires,
+    resend,
+    schedule_many,
+    schedule_once,
+)
 from celery_taskq_beat.api.maintenance import reseal
 from celery_taskq_beat.beat.tick import Beat
 from celery_taskq_beat.publisher import BrokerUnavailable, Publisher
@@ -395,3 +403,56 @@ def test_real_processes_go_on_after_redis_refused_writes(project, app, own_serve
     assert len(project.runs(task="single")) == 1
     assert "is unavailable" in beat.log
     assert not any(list_fires(state="failed"))
+
+
+CRASHING = """
+import os, signal
+from celery.signals import before_task_publish
+from celery_once import QueueOnce
+from celery_singleton import Singleton
+
+@app.task(name="singleton", base=Singleton)
+def singleton(case):
+    record()
+
+@app.task(name="once", base=QueueOnce)
+def once(case):
+    record()
+
+@before_task_publish.connect
+def crash(sender, body, **_):
+    if os.environ.get("CRASHES") and (sender, *body[0]) == ("once", "crash"):
+        os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+@on_sqlite
+def test_real_processes_outlive_a_killed_beat_and_an_emptied_broker(
+    project, app, own_server, migrated_url
+):
+    url = own_server("redis").url
+    locks_url = f"{url.removesuffix('/0')}/5"
+    once = {"backend": "celery_once.backends.Redis", "settings": {"url": locks_url}}
+    app.conf.taskq_url = migrated_url
+    project.write(
+        CRASHING, broker_url=url, taskq_url=migrated_url, ONCE=once, singleton_backend_url=locks_url
+    )
+
+    def schedule(case):
+        calls = (app.signature(name, [case]) for name in ("singleton", "once"))
+        schedule_many(OneOff(call, run_in=0) for call in calls)
+
+    first = project.beat(env={"CRASHES": "1"})
+    schedule("lost")
+    wait_until(lambda: states() == ["sent"] * 2, "the first two to be sent")
+    schedule("crash")
+    first.wait()
+    with redis.Redis.from_url(url) as broker, redis.Redis.from_url(locks_url) as locks:
+        broker.flushdb()
+        assert locks.dbsize() == 4
+        project.worker()
+        project.beat()
+
+        wait_until(lambda: states() == ["succeeded"] * 4, "all to run", timeout=100)
+        wait_until(lambda: locks.dbsize() == 0, "the locks to be freed")
+    assert len(project.runs()) == 4
