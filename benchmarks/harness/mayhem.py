@@ -6,9 +6,9 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import redis
 from kombu import Connection
 
-from tests.support.deployment import LONGEST_HOLD, silent_for
 from tests.support.project import BEAT_READY, WORKER_READY
 from tests.support.proxy import Proxy
 
@@ -25,6 +25,14 @@ KINDS = {
     "broker connections cut": (2, [0]),
     "broker killed": (0.2, [0]),
     "broker restarted": (0.2, [0]),
+    "worker killed": (1, [0]),
+    "worker restarted": (0.5, [0]),
+}
+# Redis runs without persistence here, so each of these empties it.
+FORGETFUL_KINDS = KINDS | {
+    "broker killed": (0.6, [0]),
+    "broker restarted": (0.3, [0]),
+    "broker flushed": (0.6, [0]),
 }
 QUEUE = "soak"
 
@@ -50,9 +58,12 @@ def stand_still(**_):
 
 
 class Fleet:
-    """The first beat is never killed, so that it has the whole run in which to leak."""
+    """The first beat and worker are never killed, so that they have the whole run to leak in."""
 
-    def __init__(self, project, source, database, broker):
+    def __init__(self, project, source, database, broker, *, acks_late):
+        self._starting = threading.Lock()  # A process is named by how many there are.
+        self.is_on_redis = broker.url.startswith("redis")
+        self.kills = []  # each killed worker's name, process id and time
         self.project = project
         self.servers = {"database": database, "broker": broker}
         self.proxies = {name: Proxy(server.url) for name, server in self.servers.items()}
@@ -62,29 +73,34 @@ class Fleet:
             broker_url=self.proxies["broker"].url,
             task_default_queue=QUEUE,
             broker_connection_max_retries=None,
-            # Celery would let go of a message that a broken connection has caught unstarted.
-            task_acks_late=True,
+            task_acks_late=acks_late,
             worker_prefetch_multiplier=16,
-            worker_enable_remote_control=False,
+            worker_enable_remote_control=self.is_on_redis,
+            # So that the tasks of killed workers start again before the run is over.
+            broker_transport_options={"visibility_timeout": 30} if acks_late else {},
         )
         self.beats = [self.new_beat() for _ in range(3)]
-        self.workers = [project.worker(pool="prefork", wait=False) for _ in range(2)]
+        self.workers = [self.new_worker() for _ in range(2)]
         for beat in self.beats:
             beat.wait_for_log(BEAT_READY)
         for worker in self.workers:
             worker.wait_for_log(WORKER_READY)
 
     def new_beat(self):
-        return self.project.beat(wait=False)
+        with self._starting:
+            return self.project.beat(wait=False)
+
+    def new_worker(self):
+        with self._starting:
+            return self.project.worker(pool="prefork", wait=False)
 
     def ended(self):
         return [process for process in (*self.beats, *self.workers) if not process.is_alive]
 
     def is_idle(self):
-        if silent_for(self.workers) < LONGEST_HOLD:
-            return False
         with Connection(self.servers["broker"].url) as connection:
-            return not connection.default_channel.queue_declare(QUEUE, passive=True).message_count
+            channel = connection.default_channel
+            return not channel.queue_declare(QUEUE, passive=not self.is_on_redis).message_count
 
     def close(self):
         for proxy in self.proxies.values():
@@ -102,12 +118,13 @@ class Mayhem:
     def run(self, count, start, seconds):
         """Each target takes its faults in turn, and the targets do not wait for each other."""
         rng, by_target = self._rng, {}
-        kinds = list(KINDS)[:count]
-        kinds += rng.choices(kinds, [KINDS[kind][0] for kind in kinds], k=count - len(kinds))
+        table = FORGETFUL_KINDS if self._fleet.is_on_redis else KINDS
+        kinds = list(table)[:count]
+        kinds += rng.choices(kinds, [table[kind][0] for kind in kinds], k=count - len(kinds))
         for kind in kinds:
             target, _, action = kind.partition(" ")
             target = rng.randrange(action == "killed", 3) if target == "beat" else target
-            length = min(rng.choice(KINDS[kind][1]), seconds / 4)
+            length = min(rng.choice(table[kind][1]), seconds / 4)
             at = start + rng.uniform(0, seconds - length)
             by_target.setdefault(target, []).append((at, kind, length))
         with ThreadPoolExecutor(len(by_target)) as pool:
@@ -117,8 +134,9 @@ class Mayhem:
         for at, kind, length in sorted(by_target[target]):
             time.sleep(max(0, at - time.time()))
             began = time.time()
-            strike = self._strike_server if isinstance(target, str) else self._strike_beat
-            strike(target, kind.partition(" ")[2], length)
+            noun, _, action = kind.partition(" ")
+            strikes = {"beat": self._strike_beat, "worker": self._strike_worker}
+            strikes.get(noun, self._strike_server)(target, action, length)
             with self._lock, self._log_file.open("a") as log:
                 self.done[kind] += 1
                 print(f"{began:.3f} {time.time():.3f} {kind} ({target})", file=log)
@@ -142,6 +160,17 @@ class Mayhem:
             time.sleep(length)
             beat.thaw()
 
+    def _strike_worker(self, _, action, _length):
+        fleet = self._fleet
+        worker = fleet.workers[1].wait_for_log(WORKER_READY, timeout=180)
+        if action == "killed":
+            worker.kill()
+            name = next(each for each in worker.command if each.startswith("--hostname="))
+            fleet.kills.append((name.removeprefix("--hostname="), worker.pid, time.time()))
+        else:
+            worker.terminate(timeout=180)
+        fleet.workers[1] = fleet.new_worker()
+
     def _strike_server(self, name, action, length):
         server = self._fleet.servers[name]
         begin, end = {
@@ -149,7 +178,13 @@ class Mayhem:
             "killed": (server.kill, server.start),
             "frozen": (server.freeze, server.thaw),
             "connections cut": (self._fleet.proxies[name].cut, lambda: None),
+            "flushed": (partial(_flush, server.url), lambda: None),
         }[action]
         begin()
         time.sleep(length)
         end()
+
+
+def _flush(url):
+    with redis.Redis.from_url(url) as client:
+        client.flushall()

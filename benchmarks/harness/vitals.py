@@ -24,7 +24,7 @@ ALLOWED = Sample(megabytes=15, threads=1, connections=3)
 
 class Vitals:
     def __init__(self, fleet):
-        self._watched = {"beat": fleet.beats[:1], "worker process": fleet.workers}
+        self._watched = {"beat": fleet.beats[:1], "worker process": fleet.workers[:1]}
         self._samples = {name: [] for name in self._watched}
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)

@@ -145,7 +145,7 @@ def _lock_unstarted(link: Link, fire_id: str, state: FireState) -> tuple[Unstart
     locked = unstarted.lock(link, fire_id)
     if locked is None or locked[1] != state:
         raise InvalidInput(f"Fire {fire_id} is not resent: it is no longer {state}.")
-    return locked[0], locked[2] + 1
+    return locked[0], locked[0].copy + 1
 
 
 def _resendable(link: Link, fire_id: str, *, lock: bool) -> NewFire:

@@ -17,7 +17,7 @@ from celery_taskq_beat.errors import StoreError
 from celery_taskq_beat.publisher import BrokerUnavailable
 from celery_taskq_beat.publisher.survey import Surveyor
 from celery_taskq_beat.rules import healing as rules
-from celery_taskq_beat.rules.healing import Census, Consumer, Loss, Unstarted, rounds
+from celery_taskq_beat.rules.healing import Census, Consumer, Copy, Loss, Unstarted, rounds
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import consumers, unstarted
 from celery_taskq_beat.store.database import Database
@@ -54,7 +54,7 @@ class Healer:
         self._round: Future[None] | None = None
         self._began_at = -math.inf
         self._was_idle = True
-        self._latest = _NEVER
+        self._latest = self._wiped_at = _NEVER
         self._watched_since: datetime | None = None
         self._unjudged: deque[Census] = deque()
         self._stranger_at: dict[str, datetime] = {}  # by queue, while it is in doubt
@@ -128,6 +128,7 @@ class Healer:
     def _start_over(self, now: datetime) -> None:
         """The store's clock was ahead, so all that was noted lies in the future."""
         self._latest = self._watched_since = now
+        self._wiped_at = _NEVER
         self._stranger_at = dict.fromkeys(self._stranger_at, now)
         for notes in (self._unjudged, self._doubted_until, self._clean_at, self._suspects):
             notes.clear()
@@ -138,6 +139,8 @@ class Healer:
         self._has_broken_pops = survey.consumers is None
         with self._database.connect() as link:
             census = Census(frozenset(queues), survey, now, link.now())
+        if survey.was_wiped:
+            self._wiped_at = census.ended_at
         self._unjudged.append(census)
         return census
 
@@ -173,11 +176,12 @@ class Healer:
         servers: Sequence[Consumer],
         census: Census,
         is_empty: bool,
-        taken: Collection[str],
+        taken: Collection[Copy],
     ) -> None:
         """Reads the oldest fires and some more in turn, and goes on while it finds suspects."""
         now, suspects = census.began_at, self._suspects[route]
         live = [each.id for each in servers if each.is_live(now)]
+        wiped_at = _NEVER if route == RETRIES else self._wiped_at
         after, is_first = None, True
         while True:
             with self._database.along_indexes() as link:
@@ -186,7 +190,9 @@ class Healer:
             forgotten = self._surveyor.forgotten(receipts) if receipts else ()
             has_found = False
             for fire in page:
-                loss = rules.loss_of(fire, is_empty=is_empty, forgotten=forgotten, taken=taken)
+                loss = rules.loss_of(
+                    fire, is_empty=is_empty, forgotten=forgotten, wiped_at=wiped_at, taken=taken
+                )
                 if loss and (route != RETRIES or loss == "vanished"):
                     has_found, known = True, suspects.get(fire.id)
                     if known is None or known[:2] != (fire, loss):

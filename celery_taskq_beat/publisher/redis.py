@@ -1,6 +1,5 @@
 """Carries parcels to Redis: one pipeline a flush, and in it one LPUSH a queue."""
 
-import re
 import time
 from collections.abc import Collection
 from copy import copy as shallow_copy
@@ -11,12 +10,13 @@ from uuid import uuid4
 
 from kombu import Connection, Producer
 from kombu.pidbox import Mailbox
+from kombu.utils.json import loads
 
-from celery_taskq_beat.headers import FIRE
+from celery_taskq_beat.headers import COPY, FIRE
 from celery_taskq_beat.publisher.broker import MALFORMED, UNROUTABLE, Broker, Setbacks
 from celery_taskq_beat.publisher.failures import malformed
 from celery_taskq_beat.publisher.recorder import Parcel
-from celery_taskq_beat.rules.healing import Whereabouts
+from celery_taskq_beat.rules.healing import Copy, Whereabouts
 from celery_taskq_beat.values import printable
 
 _PROBE_KEY = "_taskq.probe"
@@ -24,7 +24,7 @@ _PROBE_KEY = "_taskq.probe"
 # If either is missing later, Redis has lost that flush's messages too.
 _RECEIPTS_KEY = "_taskq.receipts."
 _RECEIPTS_KEPT = 7 * 24 * 3600  # seconds after the last flush
-_FIRE_HEADER = re.compile(rf'"{FIRE}": ?"([\w-]+)"'.encode())
+_FIRE_KEY = FIRE.encode()
 # Errors that concern one key. Any other concerns the server.
 _REFUSALS = ("WRONGTYPE", "permissions to access")
 
@@ -174,10 +174,11 @@ class RedisBroker(Broker):
     def is_empty(self, queue: str) -> bool:
         return not self.channel._size(queue)
 
-    def unacknowledged_fires(self) -> set[str]:
+    def unacknowledged_copies(self) -> set[Copy]:
         """Those among the messages that workers have taken, be they alive or dead."""
         entries = self._client.hscan_iter(self._prefix + self.channel.unacked_key, count=500)
-        return {found[1].decode() for _, raw in entries if (found := _FIRE_HEADER.search(raw))}
+        headers = (loads(raw)[0].get("headers") or {} for _, raw in entries if _FIRE_KEY in raw)
+        return {(each[FIRE], each.get(COPY, 0)) for each in headers if FIRE in each}
 
     def count_listeners(self, mailbox: Mailbox) -> int:
         """How many workers get a remote command, also those too busy to answer one."""

@@ -1,19 +1,24 @@
 """Asks the broker what it still has, and who consumes from it."""
 
+import math
+import os
+import socket
+import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
-from amqp.exceptions import NotFound
+from amqp.exceptions import ChannelError, NotFound
 from celery import Celery
 
 from celery_taskq_beat.publisher.broker import Broker, redis_timeouts
 from celery_taskq_beat.publisher.line import Line
 from celery_taskq_beat.publisher.rabbitmq import RabbitBroker
 from celery_taskq_beat.publisher.redis import RedisBroker
-from celery_taskq_beat.rules.healing import Survey
+from celery_taskq_beat.rules.healing import Copy, Survey
 
 _SECONDS_TO_ANSWER = 1.0
+_WITNESS_SECONDS = 1800  # for which RabbitMQ keeps a witness that nobody looks at
 
 
 class Surveyor(Protocol):
@@ -24,8 +29,8 @@ class Surveyor(Protocol):
     def forgotten(self, receipts: Collection[str]) -> set[str]:
         """Those that the broker has lost, along with the messages that they came with."""
 
-    def taken(self) -> set[str]:
-        """The fires whose messages a worker has taken, and that nothing brings back soon."""
+    def taken(self) -> set[Copy]:
+        """The messages that a worker has taken, and that nothing brings back soon."""
 
     def close(self) -> None: ...
 
@@ -36,6 +41,9 @@ class BrokerSurveyor:
     def __init__(self, app: Celery) -> None:
         self._app = app
         self._line = Line(app)
+        self._witness = f"{app.conf.task_default_queue}.taskq.{socket.gethostname()}.{os.getpid()}"
+        self._witnessed_at = -math.inf
+        self._may_have_witness = True
 
     def survey(self, queues: Collection[str], guarded_workers: int) -> Survey:
         with self._broker() as broker:
@@ -47,15 +55,16 @@ class BrokerSurveyor:
             return Survey(
                 frozenset(queue for queue, (messages, _) in counts.items() if not messages),
                 {queue: consumers for queue, (_, consumers) in counts.items()},
+                was_wiped=self._is_witness_gone(broker),
             )
 
     def forgotten(self, receipts: Collection[str]) -> set[str]:
         with self._broker() as broker:
             return broker.forgotten(receipts) if isinstance(broker, RedisBroker) else set()
 
-    def taken(self) -> set[str]:
+    def taken(self) -> set[Copy]:
         with self._broker() as broker:
-            return broker.unacknowledged_fires() if isinstance(broker, RedisBroker) else set()
+            return broker.unacknowledged_copies() if isinstance(broker, RedisBroker) else set()
 
     def close(self) -> None:
         self._line.close()
@@ -68,6 +77,26 @@ class BrokerSurveyor:
         except Exception as error:
             raise self._line.fail(error) from None
         self._line.answered()
+
+    def _is_witness_gone(self, broker: RabbitBroker) -> bool:
+        """An empty durable queue of this beat's own tells a wiped RabbitMQ from a deleted queue."""
+        if not self._may_have_witness:
+            return False
+        now, is_gone = time.monotonic(), False
+        try:
+            if now < self._witnessed_at + _WITNESS_SECONDS / 2:
+                try:
+                    broker.channel.queue_declare(self._witness, passive=True)
+                except NotFound as error:
+                    is_gone = _is_deleted(error)
+            expiry = {"x-expires": 1000 * _WITNESS_SECONDS}
+            broker.channel.queue_declare(
+                self._witness, durable=True, auto_delete=False, arguments=expiry
+            )
+            self._witnessed_at = now
+        except ChannelError as error:
+            self._may_have_witness = isinstance(error, NotFound)  # Only its node is down.
+        return is_gone
 
     def _survey_redis(self, broker: RedisBroker, queues: Collection[str], guarded: int) -> Survey:
         empty = frozenset(queue for queue in queues if broker.is_empty(queue))
@@ -96,7 +125,11 @@ class BrokerSurveyor:
 def _messages_and_consumers(broker: RabbitBroker, queue: str) -> tuple[int, int]:
     try:
         _, messages, consumers = broker.channel.queue_declare(queue, passive=True)
-    except NotFound as error:
-        # A queue whose cluster node is down is "not found" too, and keeps its messages.
-        return (0 if " - no " in str(error) else 1), 0
+    except ChannelError as error:
+        return (0 if _is_deleted(error) else 1), 0
     return messages, consumers
+
+
+def _is_deleted(error: ChannelError) -> bool:
+    """A queue whose cluster node is down is "not found" too, and keeps its messages."""
+    return isinstance(error, NotFound) and " - no " in str(error)

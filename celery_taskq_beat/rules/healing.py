@@ -18,10 +18,11 @@ SILENCE = 4  # after which a worker is taken for dead
 DOUBT = 6  # for which a stranger is taken to be there still
 LINGERING = 120  # for which a broker may still list a dead worker's connection
 
-# `forgotten`: the broker lacks the write that went with the message.
+# `forgotten`: the broker has lost its data, or the write that went with the message.
 # `abandoned`: a worker took it, and died or lost its connection.
 # `vanished`: it has left its queue in some other way, such as a purge.
 Loss = Literal["forgotten", "abandoned", "vanished"]
+Copy = tuple[str, int]  # a fire's id, and the number of one of its copies
 Strangers = Literal["none", "some", "unknown"]
 
 
@@ -64,6 +65,7 @@ class Unstarted(NamedTuple):
     """The fields are columns of the fire."""
 
     id: str
+    copy: int
     seen_at: datetime
     sent_at: datetime | None
     receipt: str | None
@@ -79,6 +81,7 @@ class Survey(NamedTuple):
     # Redis can only count all of the app's workers, and ask them by name for their queues.
     listeners: int | None = None
     answers: Sequence[tuple[str, Collection[str]]] | None = None
+    was_wiped: bool = False  # since the last survey; Redis tells that by receipts instead
 
 
 class Census(NamedTuple):
@@ -129,12 +132,17 @@ def was_watched(fire: Unstarted, watched_since: datetime, servers: Sequence[Cons
 
 
 def loss_of(
-    fire: Unstarted, *, is_empty: bool, forgotten: Collection[str], taken: Collection[str]
+    fire: Unstarted,
+    *,
+    is_empty: bool,
+    forgotten: Collection[str],
+    wiped_at: datetime,
+    taken: Collection[Copy],
 ) -> Loss | None:
-    """For a fire that no live worker has noted. `taken` has those that Redis lists as delivered."""
-    if fire.id in taken:
+    """For a fire that no live worker has noted. `taken` is what Redis lists as delivered."""
+    if (fire.id, fire.copy) in taken:
         return "abandoned"
-    if fire.receipt in forgotten:
+    if fire.receipt in forgotten or fire.seen_at < wiped_at:
         return "forgotten"
     return "vanished" if is_empty else None
 

@@ -101,16 +101,16 @@ def _send_again(link: Link, late: bool) -> Executable:
     return _back_to_outbox(link, Transition.SEND_AGAIN, late or None).where(_is_as_seen(link))
 
 
-def lock(link: Link, fire_id: str) -> tuple[Unstarted, FireState, int] | None:
-    """The fire, its state and its latest copy's number, if it was sent and has never started."""
-    query = select(*fires.c[(*Unstarted._fields, "state", "copy")]).where(
+def lock(link: Link, fire_id: str) -> tuple[Unstarted, FireState] | None:
+    """The fire and its state, if it was sent and has never started."""
+    query = select(*fires.c[(*Unstarted._fields, "state")]).where(
         fires.c.id == fire_id,
         is_in(fires, *Transition.RESEND.sources),
         fires.c.started_at.is_(None),
         fires.c.resent_as.is_(None),
     )
     row = link.execute(query.with_for_update()).first()
-    return (Unstarted(*row[:-2]), row.state, row.copy) if row else None
+    return (Unstarted(*row[:-1]), row.state) if row else None
 
 
 def resend(link: Link, fire_id: str, sender: str | None, copy: int, *, late: bool | None) -> None:

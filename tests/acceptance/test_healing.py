@@ -3,10 +3,14 @@
 Rounds last half a second here, in place of five.
 """
 
+import socket
 import time
+from contextlib import suppress
 
 import pytest
 import redis
+from amqp.exceptions import NotFound
+from kombu import Connection
 
 from celery_taskq_beat import (
     Actor,
@@ -18,6 +22,7 @@ from celery_taskq_beat import (
 from celery_taskq_beat.rules import healing
 from tests.support.brokers import ScratchBroker
 from tests.support.deployment import Deployment
+from tests.support.marks import on_rabbitmq
 from tests.support.waiting import wait_until
 
 ROUND = 0.5
@@ -140,6 +145,28 @@ def test_after_a_failover_to_a_stale_replica_only_the_missing_go_again(frail_sit
     wait_for_state("succeeded", "kept", "missing", "later")
     assert [fire(key).copy for key in ("kept", "missing", "later")] == [1, 2, 1]
     assert ran(site) == ["kept", "later", "missing"]
+
+
+@on_rabbitmq
+@pytest.mark.parametrize(("is_wiped", "state"), [(True, "succeeded"), (False, "lost")])
+def test_a_wiped_rabbitmq_is_told_from_a_deleted_queue(site, broker, is_wiped, state):
+    [beat] = site.start(beats=1)
+    send(site, "a")
+    witness = f"{broker.queue()}.taskq.{socket.gethostname()}.{beat.pid}"
+    with Connection(broker.url) as connection:
+        channel = connection.default_channel
+
+        def has_witness():
+            with suppress(NotFound):
+                return channel.queue_declare(witness, passive=True)
+
+        wait_until(has_witness, "beat's own queue")
+        for queue in [witness] * is_wiped + [broker.queue()]:
+            channel.queue_delete(queue)
+    site.start(workers=1)
+
+    wait_for_state(state, "a")
+    assert ran(site) == ["a"] * is_wiped
 
 
 def test_what_a_dead_worker_had_prefetched_runs_elsewhere(site, broker):

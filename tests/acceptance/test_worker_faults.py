@@ -18,7 +18,10 @@ from tests.support.worker_site import Site
 COUNT_STATEMENTS = """
 from sqlalchemy import Engine, event
 
-event.listen(Engine, "before_cursor_execute", lambda *_: record("statement"))
+@event.listens_for(Engine, "before_cursor_execute")
+def count(_connection, _cursor, statement, *_):
+    if "taskq_fires" in statement:  # A worker's reports on itself do not depend on its tasks.
+        record("statement")
 """
 REPORT_IMPORTS = """
 import sys

@@ -45,7 +45,7 @@ class Broker:
         return set(receipts) - {receipt for receipt, _ in self._receipts}
 
     def taken(self):
-        return {message.fire.id for message in self.delivered}
+        return {(message.fire.id, message.copy) for message in self.delivered}
 
     def close(self):
         pass
