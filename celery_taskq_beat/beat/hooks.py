@@ -2,8 +2,8 @@
 
 import copy
 import logging
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -96,7 +96,8 @@ class EntryHooks:
 
         self._send = send_entry
         try:
-            self._scheduler.apply_entry(entry, producer=producer)
+            with _logged_as(name, fire.name or name), _raising(self._scheduler):
+                self._scheduler.apply_entry(entry, producer=producer)
         except Exception as error:
             logger.error("A hook on the scheduler failed for %r: %s", fire.name, reason_of(error))
             if not was_sent:
@@ -131,6 +132,47 @@ class EntryHooks:
                 name = key or "-".join(filter(None, (actor, spec.name)))
                 found.setdefault((actor, spec.name), (name, spec))
         return found
+
+
+@contextmanager
+def _logged_as(key: str, name: str) -> Iterator[None]:
+    """Celery logs an entry's key, and one that it made from a signature holds the arguments."""
+
+    def rename(record: logging.LogRecord) -> bool:
+        if isinstance(record.args, tuple) and record.args[:1] == (key,):
+            record.args = (name, *record.args[1:])
+        return True
+
+    beat.logger.addFilter(rename)
+    try:
+        yield
+    finally:
+        beat.logger.removeFilter(rename)
+
+
+@contextmanager
+def _raising(scheduler: beat.Scheduler) -> Iterator[None]:
+    """Celery's `apply_entry` would swallow an error of `apply_async`. This raises it at the end."""
+    own, usual = vars(scheduler), scheduler.apply_async
+    before = own.get("apply_async")
+    errors: list[Exception] = []
+
+    def apply_async(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return usual(*args, **kwargs)
+        except Exception as error:
+            errors.append(error)
+            return None
+
+    own["apply_async"] = apply_async
+    try:
+        yield
+    finally:
+        del own["apply_async"]
+        if before:
+            own["apply_async"] = before
+    if errors:
+        raise errors[0]
 
 
 class _OtherTiming(schedules.BaseSchedule):

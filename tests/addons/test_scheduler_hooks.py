@@ -130,11 +130,35 @@ def test_a_broken_hook_costs_no_fire(start, patch, broker, caplog, sends_first):
 
 
 @on_redis
+def test_a_broken_apply_async_of_a_subclass_costs_no_fire(start, broker, caplog):
+    class Own(Scheduler):
+        def apply_async(self, entry, **options):
+            raise KeyError("secret")
+
+    [fire] = settle(start(Own))
+    assert (fire.state, len(broker.drain())) == ("sent", 1)
+    assert "A hook on the scheduler failed for 'due': KeyError" in caplog.text
+    assert "secret" not in caplog.text
+
+
+@on_redis
 def test_a_message_that_celery_refuses_fails_its_fire(app, start, patch, caplog):
     patch(lambda entry, send: send())
     app.conf.beat_schedule["due"]["args"] = ["secret"] * 3
     [fire] = settle(start())
     assert fire.state == "failed"
+    assert "secret" not in caplog.text
+
+
+@on_redis
+def test_a_key_that_holds_arguments_reaches_hooks_but_not_the_log(app, start, patch, caplog):
+    caplog.set_level("INFO")
+    seen = []
+    patch(lambda entry, send: (seen.append(entry.name), send()))
+    app.conf.beat_schedule = {"job('secret')": app.conf.beat_schedule["due"]}
+    [fire] = settle(start())
+    assert seen == ["job('secret')"]
+    assert f"Sending due task {fire.name} (job)" in caplog.text
     assert "secret" not in caplog.text
 
 
