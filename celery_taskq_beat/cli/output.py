@@ -11,13 +11,13 @@ from itertools import accumulate, chain, islice
 from typing import Any, NamedTuple
 
 import click
-from wcwidth import wcswidth, wrap
+from wcwidth import wcswidth
 
 from celery_taskq_beat.values import printable
 
 _GAP = "  "
-_NO_BREAK = "\N{NO-BREAK SPACE}"
-_COMMAND = re.compile("`[^`]+`")
+# With the spaces before it. A command in backticks is one word, so that it can be copied.
+_WORD = re.compile("( *)((?:`[^`]+`|[^ ])+)")
 _ROWS_MEASURED = 200
 _NARROWEST_COLUMN = 8
 
@@ -118,9 +118,19 @@ def _wrapped(value: object, width: int) -> list[str]:
     text = printable(value)
     if wcswidth(text) <= width:
         return [text]
-    # A command in backticks stays on one line, to be copied.
-    text = _COMMAND.sub(lambda command: command[0].replace(" ", _NO_BREAK), text)
-    return [line.replace(_NO_BREAK, " ") for line in wrap(text, width, break_on_hyphens=False)]
+    # textwrap miscounts wide characters, and wcwidth's `wrap` is newer than projects' pins.
+    lines = [""]
+    for spaces, word in _WORD.findall(text):
+        if wcswidth(lines[-1] + spaces + word) <= width:
+            lines[-1] += spaces + word
+            continue
+        if lines[-1]:
+            lines.append("")
+        for character in word:
+            if lines[-1] and wcswidth(lines[-1] + character) > width:
+                lines.append("")
+            lines[-1] += character
+    return lines
 
 
 def _width() -> int:
