@@ -19,11 +19,17 @@ LOST = "Its worker stopped reporting."
 
 
 def renew(link: Link, attempts: Sequence[Attempt]) -> None:
-    """Extends the leases, also of runs wrongly taken for lost."""
+    """Extends the leases, also of runs wrongly taken for lost.
+
+    A row that someone has locked is left for the next round, or it would hold up all the others.
+    """
     for table in (fires, members):
         for chunk in chunks([each for each in attempts if table_of(each) is table]):
             keys, tokens = [each.fire_id for each in chunk], [each.token for each in chunk]
-            link.execute(link.prepared(_renew, table), {"keys": keys, "tokens": tokens})
+            free = link.execute(link.prepared(_unlocked, table), {"keys": keys, "tokens": tokens})
+            if rows := free.all():
+                bound = {"keys": [row[0] for row in rows], "tokens": [row[1] for row in rows]}
+                link.execute(link.prepared(_renew, table), bound)
 
 
 def mark_lost(link: Link) -> int:
@@ -60,6 +66,11 @@ def _chosen(link: Link, table: Table) -> ColumnElement[bool]:
 
 def _held(link: Link, table: Table) -> ColumnElement[bool]:
     return _chosen(link, table) & link.dialect.among(table.c.attempt, "tokens")
+
+
+def _unlocked(link: Link, table: Table) -> Executable:
+    query = select(fire_id_in(table), table.c.attempt).where(_held(link, table))
+    return query.with_for_update(skip_locked=True)
 
 
 def _renew(link: Link, table: Table) -> Executable:

@@ -209,7 +209,7 @@ def test_lost_gives_way_to_a_renewal_and_to_a_real_outcome(world):
     ]
 
 
-def test_the_keeper_renews_all_long_runs_in_one_statement_and_short_ones_in_none(world):
+def test_the_keeper_renews_all_long_runs_in_two_statements_and_short_ones_in_none(world):
     keeper, fires = Keeper(world.guard), [world.add() for _ in range(20)]
     for fire in fires:
         granted(keeper, delivery(fire))
@@ -218,9 +218,21 @@ def test_the_keeper_renews_all_long_runs_in_one_statement_and_short_ones_in_none
     assert not seen
     world.clock.advance(seconds=20)
     keeper.step()
-    assert len(seen) == 1
+    assert len(seen) == 2
     world.clock.advance(seconds=20)
     assert world.mark_lost() == 0
+
+
+@pytest.mark.parametrize("store_kind", ["postgresql", "mysql"])
+def test_a_locked_run_stops_neither_other_leases_nor_claims(world):
+    keeper, (locked, other, new) = Keeper(world.guard), [world.add() for _ in range(3)]
+    granted(keeper, attempt := delivery(locked))
+    granted(keeper, delivery(other))
+    world.clock.advance(seconds=20)
+    with world.database.transaction() as link:
+        run_claims.examine(link, attempt)
+        granted(keeper, delivery(new))
+    assert world.row(other).seen_at == world.clock.now()
 
 
 def ask(keeper, attempt, **more):
