@@ -94,6 +94,7 @@ def measure(options):
         [(resent,)] = execute(database.url, "SELECT count(*) FROM taskq_fires WHERE copy > 1")
         yield Figure("fires that were sent again", resent, "")
         yield Figure("processes that ended by themselves", len(fleet.ended()), "", at_most=0)
+        yield Figure("workers that crashed in Celery's own code", fleet.crashes, "")
         yield from vitals.figures()
         yield Figure("from the first slot to the end", time.time() - start.timestamp(), "s")
 

@@ -11,6 +11,7 @@ from kombu import Connection
 
 from tests.support.project import BEAT_READY, WORKER_READY
 from tests.support.proxy import Proxy
+from tests.support.waiting import wait_until
 
 # Each kind's share of the faults, and how many seconds it may last. A freeze that is longer than
 # ten seconds outlasts a beat's lease and its timeouts.
@@ -64,6 +65,8 @@ class Fleet:
         self._starting = threading.Lock()  # A process is named by how many there are.
         self.is_on_redis = broker.url.startswith("redis")
         self.kills = []  # each killed worker's name, process id and time
+        self.crashes = 0  # of workers, in Celery's own code
+        self.tending = threading.Lock()  # held while a worker is being replaced
         self.project = project
         self.servers = {"database": database, "broker": broker}
         self.proxies = {name: Proxy(server.url) for name, server in self.servers.items()}
@@ -85,6 +88,9 @@ class Fleet:
             beat.wait_for_log(BEAT_READY)
         for worker in self.workers:
             worker.wait_for_log(WORKER_READY)
+        self._closing = threading.Event()
+        self._supervisor = threading.Thread(target=self._supervise, daemon=True)
+        self._supervisor.start()
 
     def new_beat(self):
         with self._starting:
@@ -93,6 +99,27 @@ class Fleet:
     def new_worker(self):
         with self._starting:
             return self.project.worker(pool="prefork", wait=False)
+
+    def replace_worker(self, number, *, was_cut_off):
+        worker = self.workers[number]
+        if was_cut_off:
+            worker.kill()
+            name = next(each for each in worker.command if each.startswith("--hostname="))
+            self.kills.append((name.removeprefix("--hostname="), worker.pid, time.time()))
+        else:
+            worker.terminate(timeout=180)
+        self.workers[number] = self.new_worker()
+
+    def _supervise(self):
+        """Celery can crash when Redis fails again while it cleans up after a first failure."""
+        while not self._closing.wait(1):
+            with self.tending:
+                for number, worker in enumerate(self.workers):
+                    log = "" if worker.is_alive else worker.log
+                    traceback = log.partition("Unrecoverable error")[2]
+                    if traceback and "/celery_taskq_beat/worker/" not in traceback:
+                        self.crashes += 1
+                        self.replace_worker(number, was_cut_off=True)
 
     def ended(self):
         return [process for process in (*self.beats, *self.workers) if not process.is_alive]
@@ -103,6 +130,8 @@ class Fleet:
             return not channel.queue_declare(QUEUE, passive=not self.is_on_redis).message_count
 
     def close(self):
+        self._closing.set()
+        self._supervisor.join()
         for proxy in self.proxies.values():
             proxy.close()
 
@@ -162,14 +191,10 @@ class Mayhem:
 
     def _strike_worker(self, _, action, _length):
         fleet = self._fleet
-        worker = fleet.workers[1].wait_for_log(WORKER_READY, timeout=180)
-        if action == "killed":
-            worker.kill()
-            name = next(each for each in worker.command if each.startswith("--hostname="))
-            fleet.kills.append((name.removeprefix("--hostname="), worker.pid, time.time()))
-        else:
-            worker.terminate(timeout=180)
-        fleet.workers[1] = fleet.new_worker()
+        wait_until(lambda: WORKER_READY in fleet.workers[1].log, "a new worker", timeout=180)
+        with fleet.tending:
+            if fleet.workers[1].is_alive:  # Else it stays dead, and is counted.
+                fleet.replace_worker(1, was_cut_off=action == "killed")
 
     def _strike_server(self, name, action, length):
         server = self._fleet.servers[name]
