@@ -152,7 +152,7 @@ class StockBeat:
     """Asks Celery's own `crontab`. Its state file keeps an entry's last run through any edit."""
 
     def __init__(self, app, now):
-        self.days = set()
+        self.runs = []  # the day of each run, with that of its slot if it ran a day late
         self._app, self._now, self._last_run_at = app, now, now
 
     def run(self, rule, start, end):
@@ -162,7 +162,8 @@ class StockBeat:
             is_due, seconds = entry.is_due(self._last_run_at)
             if is_due:
                 self._last_run_at = self._now
-                self.days.add(self._now.date())
+                slot = Diary(rule, "UTC", start).latest(self._now)
+                self.runs.append({self._now.date(), slot.date()})
             self._now += timedelta(seconds=max(seconds, 1))
 
 
@@ -179,5 +180,6 @@ def test_a_declaration_misses_no_day_on_which_stock_beat_runs_it(app, beat, seed
         stock.run(rule, started, beat.now)
         beat.clock.advance(span(dice))
         rule = Rule(dice, most_hours=1) if dice.random() < 0.7 else rule
-    assert stock.days
-    assert stock.days <= {task.sent_at.date() for task in fired}
+    ours = {task.sent_at.date() for task in fired}
+    assert stock.runs
+    assert [days for days in stock.runs if not days & ours] == []
