@@ -58,6 +58,7 @@ def _apply(link: Link, pending_timeout: timedelta) -> Executable:
     update = (
         by_index(fires.update(), fires)
         .where(_chosen(link), run.ends_reached.is_(None), ~run.late)
+        .execution_options(binds_only_text=True)
         .where(case((starts, is_unclaimed), else_=is_held))
         .values(
             state=state,

@@ -23,7 +23,7 @@ from celery_taskq_beat.worker.presence import Presence
 
 logger = logging.getLogger(__name__)
 
-LINGER_SECONDS = 0.005  # how long an entry that is in no hurry waits for company
+LINGER_SECONDS = 0.01  # how long an entry that is in no hurry waits for company
 _PAUSE_SECONDS = 0.1
 _PROBE_SECONDS = 0.3
 _LARGEST_BATCH = 100

@@ -42,7 +42,8 @@ class Site(Outbox):
         self.s = app.signature
 
     def runs_of(self, fire):
-        return [run for run in self.project.runs() if (run.fire or {}).get("id") == fire.id]
+        runs = self.project.runs()
+        return [run for run in runs if (vars(run).get("fire") or {}).get("id") == fire.id]
 
     def started(self, fire):
         return wait_until(lambda: self.runs_of(fire), f"a fire of {fire.actor} to start")

@@ -62,11 +62,12 @@ class WaitingRoom:
         self._fit_prefetch()
         can_put_back = self._due and self._is_amqp()
         for request, due_at in tuple(self._due.items()):
-            if can_put_back and now - self._since.get(request, now) > LONGEST_HOLD_SECONDS:
-                can_put_back = self._put_back(request) and time.monotonic() < now + _TICK_SECONDS
-            elif due_at <= now and not is_down and self._due.pop(request, 0):
+            if due_at <= now and not is_down:
+                self._due.pop(request, None)
                 state.task_reserved(request)
                 self._consumer.on_task_request(request)
+            elif can_put_back and now - self._since.get(request, now) > LONGEST_HOLD_SECONDS:
+                can_put_back = self._put_back(request) and time.monotonic() < now + _TICK_SECONDS
 
     def _make_room(self, request: "FireRequest") -> None:
         if request in self._since:
