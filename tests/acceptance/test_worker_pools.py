@@ -9,6 +9,7 @@ from celery import chain, chord, group
 
 from celery_taskq_beat.store import replacing
 from tests.support.fires import SLOT, new_fire
+from tests.support.marks import needs_celery
 from tests.support.waiting import wait_until
 from tests.support.worker_site import shared_site
 
@@ -213,11 +214,22 @@ class TestPrefork(StoppablePool, Canvases, Redeliveries):
         spans = sorted((row.started_at, row.finished_at) for row in rows)
         assert all(earlier[1] <= later[0] for earlier, later in pairwise(spans))
 
-    def test_a_killed_process_means_lost_unless_celery_tries_again(self, site):
-        lost, *others = map(site.fire, ("dying", "dying_requeued", "dying_retried"))
-        assert "WorkerLostError" in site.wait_for(lost, "lost").error
-        assert [site.wait_for(fire, "succeeded").retries for fire in others] == [0, 1]
-        assert [len(site.runs_of(fire)) for fire in (lost, *others)] == [1, 2, 2]
+    @pytest.mark.parametrize(
+        ("task", "state", "retries", "runs"),
+        [
+            ("dying", "lost", 0, 1),
+            ("dying_requeued", "succeeded", 0, 2),
+            pytest.param(
+                "dying_retried", "succeeded", 1, 2, marks=needs_celery(5, 7, "it is not retried")
+            ),
+        ],
+    )
+    def test_a_killed_process_means_lost_unless_celery_tries_again(
+        self, site, task, state, retries, runs
+    ):
+        row = site.wait_for(fire := site.fire(task), state)
+        assert (row.retries, len(site.runs_of(fire))) == (retries, runs)
+        assert ("WorkerLostError" in (row.error or "")) == (state == "lost")
 
 
 class TestSpawn(StoppablePool, Canvases):

@@ -4,6 +4,8 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from celery import Celery
+from celery.backends.database.session import ResultModelBase
+from sqlalchemy import create_engine
 
 from celery_taskq_beat.store.database import Database, parse_url
 from tests.support import services
@@ -37,7 +39,10 @@ class Site(Outbox):
         self.broker = broker
         app = Celery("proj", set_as_current=False, fixups=[])
         app.conf.update(settings)
-        app.AsyncResult("none").state  # noqa: B018  Workers would race to make the backend's tables.
+        if backend == "database":  # Workers would race to make the backend's tables.
+            engine = create_engine(results["result_backend"].removeprefix("db+"))
+            ResultModelBase.metadata.create_all(engine)
+            engine.dispose()
         super().__init__(app, Database(parse_url(store_url)))
         self.s = app.signature
 
