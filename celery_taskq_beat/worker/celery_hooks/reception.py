@@ -94,6 +94,9 @@ class Reception:
     def post(self, call: Callable[..., object], *args: Any) -> None:
         """Has Celery's own thread make the call."""
         self._posts.append((call, args))
+        self._ring()
+
+    def _ring(self) -> None:
         if not self._is_ringing:
             self._is_ringing = True
             self._bell.send(b".")
@@ -187,18 +190,23 @@ class Reception:
             request.arrive(self, attempt)
 
     def _read_posts(self) -> None:
+        """Celery must see what these raise: a freed place goes to the next task, of any kind."""
         self._door.recv(1024)
         self._is_ringing = False
-        while self._posts:
-            call, args = self._posts.popleft()
-            try:
+        try:
+            while self._posts:
+                call, args = self._posts.popleft()
                 call(*args)
-            except Exception:
-                logger.exception("The store's answer about a fire could not be acted on.")
+        finally:
+            if self._posts:
+                self._ring()
 
     def _read_forever(self) -> None:
         while True:
-            self._read_posts()
+            try:
+                self._read_posts()
+            except Exception:
+                logger.exception("The store's answer about a fire could not be acted on.")
 
 
 def _attempt_in(request: Any) -> Attempt | None:

@@ -3,7 +3,8 @@
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -39,6 +40,7 @@ _SUCCEEDED = Outcome("succeeded")
 class FireRequest(Request):
     """Celery announces only the fate of the delivery that the store has chosen."""
 
+    waits_for_store = False  # and not for another run
     _ticket: Ticket | None = None
     _verdict: Verdict | None = None
     _await_verdict: Callable[[], Verdict]
@@ -141,11 +143,13 @@ class FireRequest(Request):
     def _stand_back(self, verdict: Verdict, refusal: Outcome | None) -> None:
         action, reason, _ = verdict
         if action == "run" and refusal:
-            super()._announce_revoked(refusal.ending, False, None, refusal.ending == "expired")
+            with self._acknowledging():
+                super()._announce_revoked(refusal.ending, False, None, refusal.ending == "expired")
         elif action == "revoke":
-            super()._announce_revoked(reason, False, None, False)
-            if (member := self.attempt.member) and self._context.chain and self.store_errors:
-                self.task.backend.mark_as_revoked(member.fire_task_id, reason)
+            with self._acknowledging():
+                super()._announce_revoked(reason, False, None, False)
+                if (member := self.attempt.member) and self._context.chain and self.store_errors:
+                    self.task.backend.mark_as_revoked(member.fire_task_id, reason)
         else:
             # Celery lists one request for each task id, and this one has displaced its twin.
             state.task_ready(self)
@@ -159,13 +163,23 @@ class FireRequest(Request):
             else:
                 self._wait(verdict)
 
+    @contextmanager
+    def _acknowledging(self) -> Iterator[None]:
+        """If the result backend fails, the message must still give up its place."""
+        try:
+            yield
+        except Exception:
+            logger.exception("Task %s could not be marked as revoked.", printable(self.humaninfo()))
+            self.acknowledge()
+
     def _wait(self, verdict: Verdict) -> None:
         if self._is_abandoned:
             return
         if verdict == ALIVE and not self._watching_since:
             self._watching_since = time.monotonic()
         logger.debug("Task %s waits: %s.", printable(self.humaninfo()), verdict.reason)
-        self._reception.waiting.enter(self, 0.5 if verdict == UNANSWERED else WAIT_SECONDS)
+        self.waits_for_store = verdict == UNANSWERED
+        self._reception.waiting.enter(self, 0.5 if self.waits_for_store else WAIT_SECONDS)
 
     def _withdraw(self) -> None:
         if self._ticket:

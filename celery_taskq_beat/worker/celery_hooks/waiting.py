@@ -62,12 +62,25 @@ class WaitingRoom:
         self._fit_prefetch()
         can_put_back = self._due and self._is_amqp()
         for request, due_at in tuple(self._due.items()):
-            if due_at <= now and not is_down:
-                self._due.pop(request, None)
-                state.task_reserved(request)
-                self._consumer.on_task_request(request)
-            elif can_put_back and now - self._since.get(request, now) > LONGEST_HOLD_SECONDS:
+            if due_at <= now and not is_down and self._offer(request):
+                continue
+            if can_put_back and now - self._since.get(request, now) > LONGEST_HOLD_SECONDS:
                 can_put_back = self._put_back(request) and time.monotonic() < now + _TICK_SECONDS
+
+    def _offer(self, request: "FireRequest") -> bool:
+        """What has piled up in an outage passes its task's rate limit again, a few at a time."""
+        consumer = self._consumer
+        is_limited = request.waits_for_store and not consumer.disable_rate_limits
+        bucket = consumer.task_buckets[request.type] if is_limited else None
+        if bucket and len(bucket.contents) > consumer.initial_prefetch_count + bucket.fill_rate:
+            return False
+        self._due.pop(request, None)
+        if bucket:
+            consumer._limit_task(request, bucket, 1)
+        else:
+            state.task_reserved(request)
+            consumer.on_task_request(request)
+        return True
 
     def _make_room(self, request: "FireRequest") -> None:
         if request in self._since:
