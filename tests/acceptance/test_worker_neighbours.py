@@ -1,11 +1,13 @@
 """Trouble with one fire, or with the store, must not spoil a worker for its other tasks."""
 
+import time
 from contextlib import ExitStack, closing
 from datetime import UTC, datetime
 
 import pytest
 
 from tests.support.marks import on_postgresql, on_redis
+from tests.support.waiting import wait_until
 from tests.support.worker_site import Site
 
 BROKEN_BACKEND = """
@@ -37,6 +39,21 @@ def test_an_expiry_that_cannot_be_announced_takes_no_place_from_others(make_site
     worker.wait_for_log("The result backend is down.")
     site.app.send_task("note")
     site.project.wait_for_runs(1, task="note", timeout=20)
+
+
+@on_redis
+@on_postgresql
+def test_an_error_in_the_task_that_gets_a_fires_place_reaches_celery(make_site):
+    site = make_site(source=BROKEN_BACKEND)
+    worker = site.project.worker(pool="prefork", concurrency=1)
+    site.started(site.fire("gated", "gate"))
+    site.fire("add", options={"expires": LONG_AGO})
+    plain = site.app.send_task("note", expires=1)
+    expires_at = time.time() + 1
+    worker.wait_for_log(f"[{plain.id}] received")
+    wait_until(lambda: time.time() > expires_at, "the plain task to expire")
+    site.open("gate")
+    worker.wait_for_log("Unrecoverable error")
 
 
 @on_redis
