@@ -47,6 +47,7 @@ class Presence:
         self._beaten_at = -math.inf
         self._has_reconciled = False
         self._shadowed: list[Identity] = []
+        self._withheld: list[Identity] = []
         self._may_rule_from = -math.inf
 
     @property
@@ -78,6 +79,7 @@ class Presence:
             applied = beats.read_tenancy(link).fingerprint
             is_unshadowed = len(schedules.by_identity(link, self._shadowed)) < len(self._shadowed)
         is_stale = applied != fingerprint or not self._has_reconciled or is_unshadowed
+        is_stale |= bool(self._withheld) and all(beat.revision for beat in live)
         may_rule = now >= self._may_rule_from or applied is None
         if is_stale and may_rule and ruling_fingerprint(live) == fingerprint:
             self._reconcile()
@@ -124,6 +126,7 @@ class Presence:
                 link, app, declarations, revert_auto_disables=not self._has_reconciled
             )
         self._has_reconciled, self._shadowed = True, changes.shadowed
+        self._withheld = changes.withheld
         counts = [len(rows) for rows in (changes.created, changes.updated, changes.retired)]
         if any(counts):
             logger.info("Declarations applied: %d created, %d updated, %d retired", *counts)

@@ -24,6 +24,7 @@ class Summary:
     updated: list[Identity] = field(default_factory=list)
     retired: list[Identity] = field(default_factory=list)
     shadowed: list[Identity] = field(default_factory=list)  # an operator's row has the identity
+    withheld: list[Identity] = field(default_factory=list)  # not yet handed over to the operator
     reverted: list[ScheduleRow] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -31,6 +32,7 @@ class Summary:
     def add(self, changes: Changes) -> None:
         for kind in ("created", "updated", "retired", "shadowed"):
             getattr(self, kind).extend(row.identity for row in getattr(changes, kind))
+        self.withheld += changes.withheld
         self.reverted += changes.reverted
         self.problems += changes.problems
         self.warnings += changes.warnings
@@ -76,10 +78,13 @@ def changes_in_steps(
         if declaration is None:
             differing.update([] if row.retired else [identity])
         elif (
-            row.declaration == declaration.digest and not row.retired and row.disabled_by != "auto"
+            (row.declaration, "code") == (declaration.digest, declaration.owner)
+            and not row.retired
+            and row.disabled_by != "auto"
         ):
             differing.remove(identity)
     now, moved = link.now(), reconcile.moved_tasks(declared, in_force)
+    has_older_beats = any(beat.revision is None for beat in beats.live(link))
     for identities in chunks(sorted(differing - {*moved.values()})):
         former = [moved[identity] for identity in identities if identity in moved]
         yield reconcile.changes(
@@ -87,6 +92,7 @@ def changes_in_steps(
             schedules.by_identity(link, [*identities, *former], lock=lock),
             now,
             moved=moved,
+            has_older_beats=has_older_beats,
             revert_auto_disables=revert_auto_disables,
         )
 

@@ -11,12 +11,11 @@ from celery_taskq_beat.rules.carry import MOST_CARRIED, Carry, Span
 from celery_taskq_beat.rules.catch_up import count_from
 from celery_taskq_beat.rules.edits import resumed
 from celery_taskq_beat.rules.position import carry_of, placed, position_of, rule_of
-from celery_taskq_beat.rules.retiming import with_record
+from celery_taskq_beat.rules.retiming import WIDEST_MOVE, with_record
 from celery_taskq_beat.rules.slots import next_slot
 
 # After a smaller step back, waiting for the clock to catch up costs no more than being on time.
 SMALL_STEP = timedelta(minutes=1)
-_WIDEST_MOVE = timedelta(hours=26)  # between two zones
 
 
 def back_in_time(
@@ -71,7 +70,7 @@ def _carried(
     # An edit starts its rule at the later of these, and only a change of zone starts it later yet.
     if carry.rule_from and carry.rule_from > now:
         edited_at = max(row.updated_at, row.last_fired_at or now)
-        if carry.rule_from <= edited_at or carry.rule_from > now + _WIDEST_MOVE:
+        if carry.rule_from <= edited_at or carry.rule_from > now + WIDEST_MOVE:
             carry = carry._replace(rule_from=now, last_slot=None)
     still_ahead = [span for span in carry.passed if position and span[0] > position]
     return carry._replace(

@@ -2,7 +2,7 @@
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import date
 from functools import lru_cache
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from celery_taskq_beat.rules.calendars import Calendar, holidays_in, read_calend
 from celery_taskq_beat.rules.cron import Cron, fields_of, parse_cron, spans_of
 from celery_taskq_beat.rules.series import DAY, MICRO, Series, date_of, day_of
 from celery_taskq_beat.rules.times import Combined
-from celery_taskq_beat.rules.zones import stretch_at
+from celery_taskq_beat.rules.zones import Stretch, stretch_at
 
 _MAX_JUMPS = 10_000
 
@@ -119,6 +119,8 @@ class Excluding(NamedTuple):
     series: Series
     exclusion: Exclusion
     zone: str
+    # Each tells whether the slot at a gap's end stands for a time in the gap that is not excluded.
+    fills: Sequence[Callable[[Stretch], bool]] = ()
 
     def first(self, low: int, high: int) -> int | None:
         for _ in range(_MAX_JUMPS):
@@ -144,9 +146,16 @@ class Excluding(NamedTuple):
             yield from (0,) if excluded else self.series.counts(found, min(low, high))
 
     def _span_at(self, instant: int) -> tuple[bool, int, int]:
-        start, end, offset, _, _ = stretch_at(self.zone, instant // MICRO)
+        stretch = stretch_at(self.zone, instant // MICRO)
+        start, offset = stretch.start * MICRO, stretch.offset
         excluded, since, until = self.exclusion.span_at(instant // MICRO + offset)
-        return excluded, max(since - offset, start) * MICRO, min(until - offset, end) * MICRO
+        # A gap that ends at midnight pushes an open day's slot onto the next day, where it stays.
+        if stretch.gap and (stretch.start + offset) // DAY in self.exclusion.days and excluded:
+            if instant == start:
+                return not any(fills(stretch) for fills in self.fills), start, start + 1
+            start += 1
+        low, high = (since - offset) * MICRO, min(until - offset, stretch.end) * MICRO
+        return excluded, max(low, start), high
 
 
 def _nothing_left() -> InvalidInput:

@@ -11,6 +11,7 @@ from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.model import Owner
 from celery_taskq_beat.rows import Definition, Identity, ScheduleRow
 from celery_taskq_beat.rules import edits
+from celery_taskq_beat.rules.calendars import calendars_in
 
 
 class Declaration(NamedTuple):
@@ -38,6 +39,7 @@ class Changes:
     reverted: list[ScheduleRow] = field(default_factory=list)  # enabled after an auto-disable
     shadowed: list[ScheduleRow] = field(default_factory=list)  # an operator's row has the identity
     replaced: list[ScheduleRow] = field(default_factory=list)  # retired, and in a moved one's way
+    withheld: list[Identity] = field(default_factory=list)  # not yet handed over to the operator
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -45,6 +47,11 @@ class Changes:
 def ruling_fingerprint(live: Iterable[Beat]) -> str | None:
     youngest = max(live, key=lambda beat: beat.youth, default=None)
     return youngest.fingerprint if youngest else None
+
+
+def needs_new_beats(schedule: Definition | ScheduleRow) -> bool:
+    """0.2.0 would ignore `roll`, and fail on a calendar."""
+    return schedule.roll != "none" or bool(calendars_in(schedule.exclude))
 
 
 def moved_tasks(
@@ -69,6 +76,7 @@ def changes(
     *,
     revert_auto_disables: bool,
     moved: Mapping[Identity, Identity] = MappingProxyType({}),
+    has_older_beats: bool = False,
 ) -> Changes:
     """A row of `stored` that is code-owned, not in `declared` and not `moved` is retired."""
     found, stored = Changes(), dict(stored)
@@ -81,9 +89,18 @@ def changes(
         if identity not in declared and row.owner == "code" and not row.retired:
             found.retired.append(edits.retired(row, now))
     for identity, declaration in declared.items():
-        old = stored.get(identity)
+        old, applied = stored.get(identity), declaration
+        is_handed_over = declaration.owner == "operator" and not (old and old.owner == "operator")
+        if is_handed_over and has_older_beats and needs_new_beats(declaration.definition):
+            # An older beat would fire an operator's row on the wrong days. It leaves this alone.
+            applied = declaration._replace(owner="code")
+            found.withheld.append(identity)
+            found.warnings.append(
+                f"The schedule {identity[1]!r} of {identity[0]!r} uses roll or a holiday calendar, "
+                "so the code owns it until no beat of an older release is live."
+            )
         try:
-            _reconcile(declaration, old, now, revert_auto_disables, found)
+            _reconcile(applied, old, now, revert_auto_disables, found)
         except InvalidInput as error:  # It turns out to have no slot, as when all are excluded.
             found.problems.append(f"The schedule {identity[1]!r} will not run. {error}")
             found.retired += [edits.retired(old, now)] if old and not old.retired else []

@@ -61,9 +61,9 @@ def rule_series(timing: Timing, exclusion: Exclusion) -> Series:
     exclusion = removed._replace(days=exclusion.days, crons=exclusion.crons)
     usual_time = pattern.times.at(0) if rule.added else 0
     added = [stamp._replace(wall=stamp.wall + usual_time * stamp.whole_day) for stamp in rule.added]
-    series: Series = WallSeries(
-        pattern, zone, timing.dst_strategy, range(start, stop), exclusion.covers
-    )
+    series: Series
+    series = WallSeries(pattern, zone, timing.dst_strategy, range(start, stop), exclusion.covers)
+    fills = [series.fills]
     if added or end < END_OF_TIME:
         instants = {second_at(stamp.zone or zone, stamp.wall) * MICRO for stamp in added}
         series = _Amended(series, end, sorted(instants))
@@ -77,7 +77,8 @@ def rule_series(timing: Timing, exclusion: Exclusion) -> Series:
         # A rule that takes its day and time from its anchor matches the anchor, which is no slot.
         is_anchor_a_match = not rule.start and walls.first(anchor * MICRO, anchor * MICRO + 1)
         series = rolled(series, walls, timing, zone, from_anchor=bool(is_anchor_a_match))
-    return Excluding(series, exclusion, zone) if any(exclusion) else series
+        fills.append(series.fills)
+    return Excluding(series, exclusion, zone, fills) if any(exclusion) else series
 
 
 def _wall(stamp: Stamp, zone: str) -> int:

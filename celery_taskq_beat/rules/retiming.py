@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import datetime, timedelta
+from datetime import date, datetime, timedelta
 from itertools import islice, takewhile
 from typing import NamedTuple
 
@@ -33,6 +33,7 @@ from celery_taskq_beat.rules.zones import zone_named
 
 INTERVALS = ("interval", "relative")
 ANCHORED = (*INTERVALS, "rrule", "local")
+WIDEST_MOVE = timedelta(hours=26)  # between two zones
 
 # A timing's period is the first of these that fits between two of its slots. Each numbers a time.
 _PERIODS: tuple[tuple[timedelta, Callable[[datetime], int]], ...] = (
@@ -71,7 +72,7 @@ def retimed(old: ScheduleRow, new: ScheduleRow, now: datetime, *, is_declared: b
         carry = _in_new_zone(old, new, carry, standing.upcoming, now)
     elif standing.is_in_force and _rule(old) != _rule(new):
         new, carry = _on_new_rule(old, new, standing._replace(carry=carry), now, is_declared)
-    elif standing.is_in_force:
+    if standing.is_in_force:
         new, carry = _on_new_days(old, new, carry, now, is_declared)
     new = new._replace(carry=carry.text)
     new = placed(new, next_slot(timing_of(new), EPOCH - INSTANT))
@@ -144,7 +145,9 @@ def _anchor(
     if (old.kind, old.expression) == (new.kind, new.expression):
         return old.anchor
     if new.kind == "rrule":
-        return old.anchor if _has_same_step(old, new) else new.start_at or now
+        if old.anchor and _has_same_step(old, new):
+            return _on_same_wall(old.anchor, old, new) if _changes_wall(old, new) else old.anchor
+        return new.start_at or now
     if old.retired:
         return new.start_at or now
     if new.kind == "local":  # Its schedule object is told that it last ran then.
@@ -189,13 +192,21 @@ def _has_slot(timing: Timing, slot: datetime) -> bool:
     return slot_from(timing._replace(end_at=min(slot, timing.end_at or slot)), slot) == slot
 
 
-def _only_zone_differs(old: ScheduleRow, new: ScheduleRow) -> bool:
-    """Whether it is the same rule, on the wall clock of another zone."""
+def _changes_wall(old: ScheduleRow, new: ScheduleRow) -> tuple[str, str] | None:
+    """The two zones, if the slots kept the wall time of one and now keep that of another."""
     with suppress(InvalidInput):
         was, zone = (wall_zone(row.kind, row.expression, row.timezone) for row in (old, new))
-        if was and zone and was != zone and old.kind == new.kind:
-            return new.expression in (old.expression, old.expression.replace(was, zone))
-    return False
+        if was and zone and was != zone:
+            return was, zone
+    return None
+
+
+def _only_zone_differs(old: ScheduleRow, new: ScheduleRow) -> bool:
+    """Whether it is the same rule, on the wall clock of another zone."""
+    zones = _changes_wall(old, new)
+    if zones is None or old.kind != new.kind:
+        return False
+    return new.expression in (old.expression, old.expression.replace(*zones))
 
 
 def _in_new_zone(
@@ -227,7 +238,7 @@ def _on_new_rule(
     latest = last_slot(timing, now)
     missed = latest if latest and latest > since else None
     coming = next_slot(timing, carry.rule_from or now)
-    periods = _Periods(old, new, standing)
+    periods = _Periods(old, new, standing, (missed, coming))
     is_rewritten = (old.kind, old.expression) != (new.kind, new.expression)
     if missed and is_declared and is_rewritten and not carry.owed:
         return new, carry._replace(owed=(missed,))
@@ -252,14 +263,21 @@ def _on_new_days(
     old: ScheduleRow, new: ScheduleRow, carry: Carry, now: datetime, is_declared: bool
 ) -> tuple[ScheduleRow, Carry]:
     """A slot that now rolls to the other side of the edit is neither dropped nor run twice."""
-    for was, slot in rolled_elsewhere(old, new, now):
-        is_dealt_with = was in carry.owed or old.created_at <= was <= (old.last_fired_at or EPOCH)
-        if is_dealt_with and slot > now:
+    # Any change of the rule or zone has been seen to, so only the days differ from here on.
+    before = new._replace(roll=old.roll, exclude=old.exclude, carry=carry.text)
+    edge = carry.rule_from or now
+    # A slot that has fired may since have been moved to a later hour or zone.
+    fired_until = min(edge, (old.last_fired_at or EPOCH) + WIDEST_MOVE)
+    for was, slot in rolled_elsewhere(before, new, now):
+        is_dealt_with = was in carry.owed or old.created_at <= was <= fired_until
+        if was in carry.skipped and slot > edge:
+            carry = carry._replace(skipped=tuple(sorted({*carry.skipped, slot}))[-MOST_CARRIED:])
+        elif is_dealt_with and slot > edge:
             carry = carry._replace(passed=(*carry.passed, (slot, slot))[:MOST_CARRIED])
-        elif slot <= now < was and _has_slot(timing_of(old), was):
+        elif slot <= edge < was and _has_slot(timing_of(before), was):
             if is_declared and len(carry.owed) < MOST_CARRIED:
                 carry = carry._replace(owed=tuple(sorted({*carry.owed, slot})))
-            else:
+            elif all(skip.slot != slot for skip in new.passed_over or ()):
                 new = with_record(new, "edited", slot)
     return new, carry
 
@@ -267,9 +285,19 @@ def _on_new_days(
 class _Periods:
     """Compares slots of two rules by the calendar periods of the old one, each in its own zone."""
 
-    def __init__(self, old: ScheduleRow, new: ScheduleRow, standing: _Standing) -> None:
+    def __init__(
+        self,
+        old: ScheduleRow,
+        new: ScheduleRow,
+        standing: _Standing,
+        new_slots: tuple[datetime | None, ...],
+    ) -> None:
         self._old, self._new, self._upcoming = old, new, standing.upcoming
-        self._number = next(number for least, number in _PERIODS if standing.period >= least)
+        period, old_slots = standing.period, (standing.carry.last_slot, standing.upcoming)
+        # Rolling can put two months' slots in one month. An edit that keeps their days goes by day.
+        if old.roll != "none" and _days(old_slots, old) & _days(new_slots, new):
+            period = min(period, timedelta(days=1))
+        self._number = next(number for least, number in _PERIODS if period >= least)
 
     def is_passed_over(self, missed: datetime, coming: datetime | None) -> bool:
         """Whether the new rule's slot that has just gone by stands for the old rule's next."""
@@ -313,6 +341,10 @@ def _rule(row: ScheduleRow) -> tuple[object, ...]:
 
 def _shown(slot: datetime, row: ScheduleRow) -> datetime:
     return slot.astimezone(zone_named(zone_of(row.kind, row.expression, row.timezone)))
+
+
+def _days(slots: tuple[datetime | None, ...], row: ScheduleRow) -> set[date]:
+    return {_shown(slot, row).date() for slot in slots if slot}
 
 
 def _on_same_wall(slot: datetime, old: ScheduleRow, new: ScheduleRow) -> datetime:

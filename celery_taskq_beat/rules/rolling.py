@@ -11,14 +11,14 @@ from celery_taskq_beat import values
 from celery_taskq_beat.model import Roll, Timing
 from celery_taskq_beat.rules.exclusions import ExcludedDays, parse_exclusion
 from celery_taskq_beat.rules.series import DAY, MICRO, Series, micros_of
-from celery_taskq_beat.rules.zones import second_at, stretch_at, wall_at
+from celery_taskq_beat.rules.zones import Stretch, second_at, stretch_at, wall_at
 
 _DAY = DAY * MICRO
 
 
 def rolled(
     series: Series, walls: Series, timing: Timing, zone: str, *, from_anchor: bool
-) -> Series:
+) -> "_Rolled":
     """`walls` is `series` as wall times. With `from_anchor`, its slots begin at the anchor."""
     step = 1 if values.choice("roll", timing.roll, get_args(Roll)) == "next" else -1
     origin = None
@@ -55,6 +55,11 @@ class _Rolled(NamedTuple):
         while (moved := self._first_moved(low, high)) is not None:
             low = moved + 1
             yield self.series.first(moved, low) is None
+
+    def fills(self, stretch: Stretch) -> bool:
+        """Whether a slot rolls to a time that the clocks jump over, or to the gap's end."""
+        instant = stretch.start * MICRO
+        return self._first_moved(instant, instant + 1) is not None
 
     def _first_moved(self, low: int, high: int) -> int | None:
         low, high, best = self._wall_from(low), self._wall_from(high), None

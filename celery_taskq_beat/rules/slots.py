@@ -98,18 +98,22 @@ def _series(timing: Timing) -> Series:
     kind, zone = timing.kind, timing.timezone
     exclusion = parse_exclusion(timing.exclude)
     series: Series
+    fills = []
     if kind == "cron" or kind == "crontab":
         cron = parse_cron(timing.expression, kind == "crontab", timing.seed)
         walls = range(cron.days.start * DAY, cron.days.stop * DAY) if cron.years else ALL_TIME
         series = WallSeries(cron, zone, timing.dst_strategy, walls, exclusion.covers)
+        fills.append(series.fills)
         if timing.roll != "none":
             as_walls = WallSeries(cron, "UTC", "auto", walls)
             series = rolled(series, as_walls, timing, zone, from_anchor=False)
+            fills.append(series.fills)
     elif kind == "interval" or kind == "relative":
         anchor, step = micros_of(timing.anchor or EPOCH), step_micros(timing.expression)
         series = Grid(anchor, step) if kind == "interval" else relative_series(anchor, step, zone)
         if timing.roll != "none":
             series = rolled(series, WallTimes(series, zone), timing, zone, from_anchor=True)
+            fills.append(series.fills)
     elif kind == "rrule":
         return rule_series(timing, exclusion)
     else:
@@ -117,4 +121,4 @@ def _series(timing: Timing) -> Series:
             f"The slots of a {quoted(kind)} schedule cannot be worked out here. "
             "Only the beat that declares it can evaluate it."
         )
-    return Excluding(series, exclusion, zone) if timing.exclude else series
+    return Excluding(series, exclusion, zone, fills) if timing.exclude else series

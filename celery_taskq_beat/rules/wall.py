@@ -70,7 +70,7 @@ class WallSeries:
             low, high = (end, high) if step > 0 else (low, start)
             if stretch.repeated and not self.both_passes:
                 continue
-            filled = stretch.gap and start == stretch.start and self._fills(stretch)
+            filled = stretch.gap and start == stretch.start and self.fills(stretch)
             if filled and step > 0:
                 yield start, MIDNIGHT, 0, 1
             for run in self._matches(start + bool(filled), end, stretch.offset, step):
@@ -95,7 +95,7 @@ class WallSeries:
             if begin < stop:
                 yield midnight - offset, times, begin, stop
 
-    def _fills(self, stretch: Stretch) -> bool:
+    def fills(self, stretch: Stretch) -> bool:
         """Whether a match that the clocks jumped over becomes a slot at the gap's end."""
         in_gap = self._matches(stretch.start - stretch.gap, stretch.start, stretch.offset, 1)
         return self.fills_gaps and any(

@@ -6,11 +6,12 @@ from datetime import UTC, date, datetime
 import holidays
 import pytest
 
-from celery_taskq_beat import InvalidInput, create_schedule, get_schedule
+from celery_taskq_beat import InvalidInput, create_schedule, cron, get_schedule
 from celery_taskq_beat.beat import starting
 from celery_taskq_beat.rules import calendars
 from celery_taskq_beat.store.tables import beats
 from tests.support.manual import run_sql
+from tests.support.marks import on_sqlite
 
 CLOSED = ["* * * * SAT,SUN", "holidays:US"]
 
@@ -95,6 +96,60 @@ def test_an_edit_of_roll_neither_repeats_nor_drops_a_slot(
     ran += beat.advance_to("2027-03-12")
     expected = (fired or passed_over, "") if is_declared else (fired, passed_over)
     assert (days(ran), days(get_schedule("note", "bill").skipped())) == expected
+
+
+EARLIER, LATER, WEST = {"when": "0 8 6 * *"}, {"when": "0 10 6 * *"}, {"timezone": "US/Eastern"}
+
+
+@on_sqlite
+@pytest.mark.parametrize("at_once", [False, True])
+@pytest.mark.parametrize("change", [EARLIER, LATER, WEST, EARLIER | WEST])
+@pytest.mark.parametrize(
+    ("was", "roll", "fired", "passed_over"),
+    [("previous", "next", "03-05", ""), ("next", "previous", "", "03-05")],
+)
+def test_roll_is_edited_along_with_the_hour_or_zone(
+    beat, tasks, at_once, change, was, roll, fired, passed_over
+):
+    handle = create_schedule(tasks.note, "0 9 6 * *", exclude=CLOSED, roll=was)
+    ran = beat.advance_to("2027-03-05 20:00")
+    if not at_once:
+        handle.update(**change)
+    handle.update(roll=roll, **change)
+    ran += beat.advance_to("2027-03-12")
+    assert (days(ran), days(handle.skipped())) == (fired, passed_over)
+
+
+def test_a_skipped_slot_stays_skipped_where_it_rolls_to(beat, tasks):
+    handle = create_schedule(tasks.note, "0 9 6 * *", exclude=CLOSED, roll="next")
+    handle.skip_next()
+    assert f"{handle.update(roll='previous').next_slot:%m-%d}" == "04-06"
+    assert f"{handle.unskip():%m-%d}" == "03-05"
+    assert (days(beat.advance_to("2027-03-12")), handle.skipped()) == ("03-05", [])
+
+
+def test_an_earlier_hour_passes_over_a_slot_that_rolled_into_the_next_month(beat, tasks):
+    handle = create_schedule(tasks.note, "0 9 L 7,8 *", exclude=CLOSED, roll="next")
+    beat.advance_to("2027-08-02 08:30")  # July's slot has rolled to today.
+    assert days(handle.update("0 8 L 7,8 *").passed_over) == "08-02"
+
+
+def test_a_new_zone_and_hour_repeat_no_slot_that_rolled_into_the_month_before(beat, tasks):
+    handle = create_schedule(tasks.note, "0 9 1 * *", exclude=CLOSED, roll="previous")
+    assert days(beat.advance_to("2027-04-30 10:00")) == "03-01 04-01 04-30"
+    handle.update("0 8 1 * *", **WEST)
+    assert days(beat.advance_to("2027-06-02")) == "06-01"
+
+
+@pytest.mark.parametrize(
+    ("rule", "expected"),
+    [("FREQ=MONTHLY", "04-05 05-05"), ("FREQ=WEEKLY;INTERVAL=2;BYDAY=FR", "04-09 04-23 05-07")],
+)
+def test_an_rrule_keeps_its_days_through_a_new_zone_and_hour(beat, tasks, rule, expected):
+    monday = datetime(2027, 4, 5, tzinfo=UTC)  # Further west, it is still Sunday the 4th.
+    handle = create_schedule(tasks.note, f"{rule};BYHOUR=9", start_at=monday)
+    handle.update(f"{rule};BYHOUR=8", **WEST)
+    assert days(beat.advance_to("2027-05-10")) == expected
 
 
 def test_opening_a_day_does_not_repeat_the_slot_that_rolled_off_it(beat, tasks):
@@ -190,6 +245,21 @@ def test_they_are_refused_while_a_beat_that_cannot_read_them_is_live(app, beat, 
     assert plain.refresh().exclude == ()
     beat.restart()
     assert plain.update(**options).exclude != ()
+
+
+def test_the_code_keeps_an_operators_declaration_while_an_older_beat_is_live(app, beat, tasks):
+    beat.tick()
+    now, (mine,) = beat.now, run_sql(app, beats.select())
+    run_sql(app, beats.insert().values({**mine._mapping, "id": "older", "revision": None}))
+    cron("0 9 6 * *", tasks.note, owner="operator", exclude=CLOSED, roll="next")
+    beat.restart()
+    beat.tick()
+    assert get_schedule("note").owner == "code"
+    for _ in range(30):  # The older beat's heartbeat lapses.
+        beat.advance(seconds=5)
+    handle = get_schedule("note")
+    assert (handle.owner, handle.created_at) == ("operator", now)
+    assert days(beat.advance_to("2027-03-12")) == "03-08"
 
 
 def test_the_packages_version_is_known():

@@ -101,6 +101,24 @@ def test_a_slot_keeps_its_wall_time_when_it_rolls_off_a_day_that_lacks_it():
     assert coming("30 2 27 * *", exclude="2027-03-27", roll="next", **berlin) == ["03-28 03:00"]
 
 
+@pytest.mark.parametrize("roll", ["none", "next", "previous"])
+@pytest.mark.parametrize("when", ["30 23 27 * *", "FREQ=MONTHLY;BYMONTHDAY=27;BYHOUR=23"])
+def test_a_slot_that_the_clocks_push_onto_an_excluded_day_still_fires(when, roll):
+    # Nuuk skips the last hour of Saturday the 27th.
+    nuuk = {"zone": "America/Nuuk", "exclude": "* * * * SUN", "roll": roll}
+    assert coming(when, "2027-03-20", 1, **nuuk) == ["03-28 00:00"]
+
+
+def test_an_excluded_day_that_starts_at_a_gaps_end_keeps_none_of_its_own_slots():
+    nuuk = {"zone": "America/Nuuk", "exclude": "* * * * SUN"}
+    assert coming("0 0 28 * *", "2027-03-20", 1, **nuuk) == ["04-28 00:00"]
+
+
+def test_a_slot_can_roll_into_a_gap_that_ends_on_an_excluded_day():
+    nuuk = {"zone": "America/Nuuk", "exclude": "* * * * FRI,SUN", "roll": "next"}
+    assert coming("30 23 26 * *", "2027-03-20", 1, **nuuk) == ["03-28 00:00"]
+
+
 def test_only_whole_days_roll():
     exclude = [WEEKENDS, "* 9 4 * *"]  # Monday the 4th
     assert coming("0 9,10 2,4 1 *", "2027-01-01", 2, exclude, roll="next") == [
@@ -210,10 +228,7 @@ def test_rolled_slots_agree_with_a_walk_over_days(seed):
         chosen = [day for day in days if day.day in numbers]
         slots = {landed(datetime.combine(d, time(hour, minute))) for d in chosen for hour in hours}
     after, until = utc(f"{start} 00:00"), utc(f"{start + 90 * DAY} 00:00")
-    # A time that the clocks skip at the end of a day lands on the next, which may be closed.
-    expected = sorted(
-        s for s in slots if after < s <= until and not is_closed(s.astimezone(zone).date())
-    )
+    expected = sorted(slot for slot in slots if after < slot <= until)
     timing = Timing(
         *read_when(when), zone_name, anchor=anchor, exclude=read_exclude(exclude), roll=roll
     )
