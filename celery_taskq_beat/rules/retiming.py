@@ -106,7 +106,9 @@ def _standing(row: ScheduleRow, now: datetime) -> _Standing:
     owed: list[datetime] = []
     passed = [span for span in before.passed if span[1] > now]
     slot = last_slot(timing, now)
-    had = [slot] if slot and slot >= min(row.created_at, row.last_fired_at or now) else []
+    # A change of zone can put the first slot before the row was stored, and it fires all the same.
+    since = min(row.created_at - WIDEST_MOVE, row.last_fired_at) if row.last_fired_at else None
+    had = [slot] if slot and slot >= (since or min(row.created_at, now)) else []
     if first and first <= now:
         while slot and slot > first and len(owed) < MOST_CARRIED:
             owed.append(slot)

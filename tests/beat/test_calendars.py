@@ -152,6 +152,15 @@ def test_an_rrule_keeps_its_days_through_a_new_zone_and_hour(beat, tasks, rule, 
     assert days(beat.advance_to("2027-05-10")) == expected
 
 
+def test_a_first_slot_fires_once_when_the_zone_goes_east_and_back(beat, tasks):
+    beat.advance_to("2027-03-02 12:00")
+    handle = create_schedule(tasks.note, "0 9 2 * *", **WEST)
+    handle.update(timezone="Europe/Berlin")
+    assert days(beat.advance(minutes=5)) == "03-02"
+    handle.update(**WEST)
+    assert days(beat.advance_to("2027-04-03")) == "04-02"
+
+
 def test_opening_a_day_does_not_repeat_the_slot_that_rolled_off_it(beat, tasks):
     handle = create_schedule(tasks.note, "0 9 10 * *", exclude="2027-03-10", roll="previous")
     assert days(beat.advance_to("2027-03-09 12:00")) == "03-09"
