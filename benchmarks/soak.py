@@ -3,7 +3,7 @@
 It starts servers of its own. Redis runs without persistence, so it forgets all at each restart.
 The one exception is a run that a killed worker had claimed and not reported: it reads `lost`, or
 with late acknowledgement starts again. One one-off in a hundred retries once. If the broker forgets
-that retry, the fire must read `lost`.
+that retry or does not take it, the fire must read `lost` or `failed`.
 """
 
 import math
@@ -179,7 +179,7 @@ def _tally(runs, due, url, kills, acks_late):
     )
     cut_off = [row for row in unusual if row[2] == "lost" and row[3] in killed and row[4]]
     retried = {run.fire_id for run in runs if run.name.endswith(RETRIES_ONCE)}
-    forgotten = [row for row in unusual if row[2] == "lost" and row[0] in retried]
+    forgotten = [row for row in unusual if row[2] in ("lost", "failed") and row[0] in retried]
     unexplained = [row for row in unusual if row not in cut_off and row not in forgotten]
 
     ran, ran_ids = {run.work for run in runs}, {run.fire_id for run in runs}
@@ -205,7 +205,7 @@ def _tally(runs, due, url, kills, acks_late):
     note = f"{never_ran.total() - lost.total()} of them before their task began"
     yield Figure("cut off by a kill, and read lost", len(cut_off), "", note=note)
     yield Figure("cut off by a kill, and started again", len(repeated) - len(twice), "")
-    yield Figure("lost their retry, and read lost", len(forgotten), "")
+    yield Figure("lost their retry, and say so", len(forgotten), "")
 
 
 if __name__ == "__main__":

@@ -47,6 +47,7 @@ class Attempt(NamedTuple):
     token: str  # tells this claim from any other
     member: Member | None = None
     is_wary: bool = False  # it may not take over from a worker that has fallen silent
+    may_restart: bool = True  # after a run that was cut off. Only `acks_late` asks for that.
 
     def anew(self, route: str | None = None) -> "Attempt":
         """For another claim. A `route` stands for one of the queues that an exchange feeds.

@@ -33,6 +33,7 @@ RUN = Verdict("run")
 READMIT = Verdict("readmit")
 DUPLICATE = Verdict("drop", "another copy started first")
 FINISHED = Verdict("drop", "this attempt has already ended")
+CUT_OFF = Verdict("drop", "a worker that has died may have run it, and it is not acks_late")
 ALIVE = Verdict("wait", "an earlier delivery may still be running")
 BEHIND = Verdict("wait", "a fire that it must not overlap is unfinished")
 UNANSWERED = Verdict("wait", "the store has not granted its claim")
@@ -113,6 +114,8 @@ def _among_deliveries(attempt: Attempt, run: Run, now: datetime) -> Verdict | No
         return ALIVE
     if attempt.is_wary and (run.state == "running" or (run.state == "lost" and run.late)):
         return ALIVE  # Its lease may have lapsed in an outage of the store.
+    if run.state in ("running", "lost") and run.attempt and not attempt.may_restart:
+        return CUT_OFF  # An early acknowledgement can die with its worker.
     return FINISHED if run.state in ENDED else None
 
 

@@ -135,6 +135,7 @@ def mark_lost(link: Link, seen: Sequence[Unstarted], holders: Sequence[str], rea
 def _mark_lost(link: Link, reason: str) -> Executable:
     now = link.clock()
     lost = move(fires, Transition.VANISH, seen_at=now, finished_at=now, error=reason, late=True)
+    lost = lost.values(attempt=None)  # No run was cut off, so the message may still run.
     return by_index(lost, fires).where(_is_as_seen(link))
 
 

@@ -8,13 +8,18 @@ from celery_taskq_beat.model import FireState
 from celery_taskq_beat.rules import healing, runs
 from celery_taskq_beat.rules.life_cycle import Transition
 from celery_taskq_beat.store import due, fires, keys, load, once, run_rivals, unstarted
+from tests.model.steps import Edit, Fault, Forget, Once, Purge, Tick, Unguarded, Wait
 
 BREAKS = {}
+_SENT = [Tick(0), Once("a", "plain", 0), Tick(0)]
+_ROUNDS = [Wait(6), Tick(0)] * 7
 
 
-def breaks(*promises):
+def breaks(*promises, story=None):
+    """A `story` that exposes it spares a long search."""
+
     def register(break_it):
-        BREAKS[break_it.__name__] = break_it, promises
+        BREAKS[break_it.__name__] = break_it, promises, story
         return break_it
 
     return register
@@ -96,21 +101,28 @@ def due_check(patch):
     patch.setattr(due, "look", ahead)
 
 
-@breaks("change undone")
+@breaks(
+    "change undone",
+    story=[Tick(0), Edit(0, "backfill"), Tick(0, Fault("begin", 0, (Edit(0, "arguments"),)))],
+)
 def schedule_of_a_backfill(patch):
     patch.setattr(claims, "_is_current", lambda *_: True)
 
 
-@breaks("lost")
+@breaks("lost", story=[*_SENT, Forget()])
 def sending_again(patch):
     patch.setattr(unstarted, "send_again", lambda *_, **__: 0)
 
 
-@breaks("sent again though it ran", "lost though it ran")
+@breaks(
+    "sent again though it ran",
+    "lost though it ran",
+    story=[*_SENT, Unguarded(0), Forget(), *_ROUNDS],
+)
 def census_of_workers(patch):
     patch.setattr(healing, "strangers_on", lambda *_: "none")
 
 
-@breaks("sent again though purged")
+@breaks("sent again though purged", story=[*_SENT, Purge(), *_ROUNDS])
 def telling_a_purge_from_a_loss(patch):
     patch.setattr(healing, "were_dropped", lambda *_: True)

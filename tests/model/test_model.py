@@ -92,8 +92,17 @@ def test_the_promises_hold_in_a_known_story(app, store_url, name):
 @on_sqlite
 @pytest.mark.parametrize("safeguard", BREAKS)
 def test_a_broken_safeguard_is_caught(app, store_url, monkeypatch, safeguard):
-    break_it, promises = BREAKS[safeguard]
+    break_it, promises, story = BREAKS[safeguard]
+
+    def play():
+        if story is None:
+            return search(app, store_url, 1000, [Phase.generate])
+        with rig(app, store_url) as shared:
+            return World(shared, [Schedule("plain", "allow")]).play(story)
+
+    if story:
+        play()
     break_it(monkeypatch)
 
     with pytest.raises(Broken, match=f"^({'|'.join(promises)}):"):
-        search(app, store_url, 1000, [Phase.generate])
+        play()

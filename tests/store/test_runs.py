@@ -369,6 +369,16 @@ def test_a_wary_redelivery_does_not_trust_a_lapsed_lease(world):
     )
 
 
+def test_without_acks_late_a_run_that_was_cut_off_does_not_start_again(world):
+    fire = world.add()
+    world.running(fire)
+    world.clock.advance(minutes=5)
+    for _ in range(2):
+        assert world.start(delivery(fire)._replace(may_restart=False)) == "drop"
+        world.mark_lost()
+    assert world.state(fire) == "lost"
+
+
 def test_a_broadcast_runs_once_in_each_queue_and_so_does_its_retry(world):
     fire = world.add()
 

@@ -109,7 +109,9 @@ class FireRequest(Request):
     def _ask(self, refusal: Outcome | None, *, is_ahead: bool = False) -> None:
         since = self._watching_since
         is_wary = not since or time.monotonic() < max(since, self._keeper.failed_at) + WARY_SECONDS
-        self.attempt = self.attempt.anew()._replace(is_wary=is_wary)
+        self.attempt = self.attempt.anew()._replace(
+            is_wary=is_wary, may_restart=bool(self.task.acks_late)
+        )
         self._ticket = ticket = Ticket(Entry(self.attempt, refusal))
         if self._reception.waits_on_loop:
             ticket.answer = partial(self._reception.post, self._on_verdict, ticket)
