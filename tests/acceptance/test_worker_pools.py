@@ -247,6 +247,10 @@ class TestThreads(AnyPool, Redeliveries):
 class TestGevent(StoppablePool, Redeliveries):
     setting = ("gevent", "postgresql", "redis", "database")
 
+    @needs_celery(5, 5, "a greenlet cannot be terminated")
+    def test_terminate_reaches_the_winner_past_a_waiting_copy(self, site):
+        super().test_terminate_reaches_the_winner_past_a_waiting_copy(site)
+
 
 class TestEventlet(AnyPool, Redeliveries):
     setting = ("eventlet", "postgresql", "rabbitmq", "redis")

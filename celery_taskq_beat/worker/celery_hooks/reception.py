@@ -44,6 +44,7 @@ class Reception:
         self.consumer = consumer
         self.queue = ""  # of the message that is being received
         self.unstarted: dict[FireRequest, None] = {}
+        self.jobs: dict[FireRequest, Any] = {}  # in the prefork pool's hands
         guard = Guard(Runtime.of(consumer.app), consumer.hostname)
         self.keeper = Keeper(guard, batch=min(consumer.initial_prefetch_count or 32, 32))
         self.keeper.start(forks=consumer.pool.uses_semaphore)
@@ -76,6 +77,8 @@ class Reception:
         requests, self.unstarted = self.unstarted, {}
         for request in tuple(requests):
             request.abandon()
+        for request, job in tuple(self.jobs.items()):
+            request.recall(job)
         self.flush()
         self.waiting.stop()
 

@@ -45,7 +45,6 @@ class FireRequest(Request):
     _verdict: Verdict | None = None
     _await_verdict: Callable[[], Verdict]
     _has_place = False  # a process is free for it, and waits for the verdict
-    _job: Any = None
     _is_revoked = _is_requeued = _has_succeeded = _is_settled = _is_abandoned = False
     _watching_since: float | None = None  # the twin that may be alive
     _started_at: datetime | None = None
@@ -189,14 +188,17 @@ class FireRequest(Request):
         self._ticket = self._verdict = None
 
     def abandon(self) -> None:
-        """Celery has forgotten all that it had not seen start. What it had written out runs."""
         self._is_abandoned, self._has_place = True, False
         if self._reception.waits_on_loop:
             self._withdraw()
-        if (job := self._job) and job._write_to and job._write_to._is_alive():
+
+    def recall(self, job: Any) -> None:
+        """Without its broker, Celery forgets the jobs that it has not seen start, and before 5.6
+        all of them. One that a live process has been given runs, and must still be heard from.
+        """
+        if job._accepted or (job._write_to and job._write_to._is_alive()):
             job._cache[job._job] = job
-            self._reception.unstarted[self] = None  # Celery may forget it once more.
-        elif job and self._reception.waits_on_loop:
+        else:
             job.discard()
             self._settle(Outcome("lost" if job._write_to else "unused"))
 
@@ -255,7 +257,7 @@ class FireRequest(Request):
         return self.attempt.token, trace, self._type, self.id, self._request_dict, *body
 
     def _submit(self) -> None:
-        self._job = job = self._reception.consumer.pool.apply_async(
+        job = self._reception.consumer.pool.apply_async(
             execute,
             args=self._arguments(),
             accept_callback=self.on_accepted,
@@ -269,6 +271,8 @@ class FireRequest(Request):
             self._settle(Outcome("unused"))
         else:
             self._apply_result = ref(job)
+            if self._reception.waits_on_loop:
+                self._reception.jobs[self] = job
 
     def _run_here(self) -> list[Any] | None:
         if not self._claim():
@@ -294,7 +298,6 @@ class FireRequest(Request):
             return None
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:
-        self._job = None
         self._reception.unstarted.pop(self, None)
         self._reception.waiting.leave(self)
         if self._task.acks_late and not self._is_settled:
@@ -364,6 +367,7 @@ class FireRequest(Request):
         if self._is_settled:
             return
         self._is_settled, reception = True, self._reception
+        reception.jobs.pop(self, None)
         if self._started_at:
             outcome = outcome._replace(started_at=self._started_at)
         if self._replies is None:

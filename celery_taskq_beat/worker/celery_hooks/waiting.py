@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 # On a message that was put back: it first came through a named exchange.
 ROUTED = "taskq_routed"
 _TICK_SECONDS = 0.2
+_ASKING_SECONDS = 0.05
 LONGEST_HOLD_SECONDS = 600  # RabbitMQ closes a channel that holds a message for 30 minutes.
 
 
@@ -29,6 +30,7 @@ class WaitingRoom:
         self._due: dict[FireRequest, float] = {}
         self._since: dict[FireRequest, float] = {}
         self._extra_prefetch = 0
+        self._last_due_at = 0.0
         self._needs_credit = False
         self._timer: Any = None
 
@@ -41,7 +43,10 @@ class WaitingRoom:
         self._due, self._since, self._extra_prefetch = {}, {}, 0
 
     def enter(self, request: "FireRequest", seconds: float) -> None:
-        self._due[request] = time.monotonic() + seconds
+        due_at = time.monotonic() + seconds
+        if not request.waits_for_store:  # However many wait, their asking leaves time for others.
+            due_at = self._last_due_at = max(due_at, self._last_due_at + _ASKING_SECONDS)
+        self._due[request] = due_at
         self._make_room(request)
 
     def leave(self, request: "FireRequest") -> None:
