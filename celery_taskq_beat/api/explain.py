@@ -147,7 +147,7 @@ def _bad_fate(link: Link, fire: Fire, now: datetime) -> str | None:
         )
     return {
         "failed": f"failed{error}",
-        "lost": "was lost: its worker stopped reporting in mid-run.",
+        "lost": f"was lost{error}",
         "revoked": f"was revoked{error}",
         "suppressed": f"was suppressed{error}",
         "expired": "expired before a worker started it.",
