@@ -1,6 +1,7 @@
 """One delivery of one of a fire's tasks, as its headers describe it, and how it can end."""
 
 import os
+import random
 import re
 from collections.abc import Mapping
 from datetime import datetime
@@ -14,6 +15,10 @@ from celery_taskq_beat.values import MAX_COUNT
 BINDING = "taskq_task"
 
 _FIRE_ID = re.compile(r"[\w-]{1,36}", re.ASCII)
+# Tokens need no secrecy, and a system call for each would hand the GIL to another thread.
+_random = random.Random()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_random.seed)
 
 # `requeued` comes back in the same turn, `retrying` in the next one. `ignored` ends a branch
 # without an error. `replaced` lives on in other tasks. `unused` gives a claim back.
@@ -55,7 +60,7 @@ class Attempt(NamedTuple):
         It is kept in the token, with the turn, so that the store knows them of the latest claim.
         """
         route = route or route_in(self.token)[0]
-        token = f"{route}.{self.turn}.{os.urandom(7).hex()}" if route else os.urandom(16).hex()
+        token = f"{route}.{self.turn}.{_unique()[:14]}" if route else _unique()
         return Attempt(self.fire_id, self.copy, self.turn, token, self.member)
 
     def aside(self, seed: object) -> "Attempt":
@@ -122,4 +127,8 @@ def attempt_of(headers: Mapping[str, Any] | None, task_id: str, retries: int = 0
             return None
     except (KeyError, TypeError, ValueError):
         return None
-    return Attempt(headers[FIRE], copy, turn, os.urandom(16).hex(), member)
+    return Attempt(headers[FIRE], copy, turn, _unique(), member)
+
+
+def _unique() -> str:
+    return _random.randbytes(16).hex()

@@ -247,6 +247,18 @@ class TestThreads(AnyPool, Redeliveries):
 class TestGevent(StoppablePool, Redeliveries):
     setting = ("gevent", "postgresql", "redis", "database")
 
+    def test_a_flood_of_fires_is_acknowledged(self, site):
+        queue = site.broker.queue("flood")
+        worker = site.project.worker("-Q", queue, pool="gevent", concurrency=50)
+        worker.freeze()
+        options = {"queue": queue, "ignore_result": True}
+        fires = [site.fire("note", options=options) for _ in range(150)]
+        worker.thaw()
+        for fire in fires:
+            site.wait_for(fire, "succeeded")
+        worker.kill()
+        assert "Couldn't ack" not in worker.log
+
     @needs_celery(5, 5, "a greenlet cannot be terminated")
     def test_terminate_reaches_the_winner_past_a_waiting_copy(self, site):
         super().test_terminate_reaches_the_winner_past_a_waiting_copy(site)

@@ -25,7 +25,7 @@ from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.worker import lineage
 from celery_taskq_beat.worker.celery_hooks.request import FireRequest
 from celery_taskq_beat.worker.celery_hooks.startup import POLLER, polled_headers
-from celery_taskq_beat.worker.celery_hooks.waiting import ROUTED, WaitingRoom
+from celery_taskq_beat.worker.celery_hooks.waiting import ROUTED, WaitingRoom, has_fixed_prefetch
 from celery_taskq_beat.worker.guard import Guard
 from celery_taskq_beat.worker.keeper import Keeper, Ticket
 from celery_taskq_beat.worker.outcomes import describe
@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 # then claimed as they arrive, if only a few are ahead of them.
 _QUICK_SECONDS = 0.01
 _QUICK_IN_A_ROW = 8
-_MOST_AHEAD = 16
+_MOST_AHEAD = 24
 
 
 class Reception:
@@ -46,14 +46,21 @@ class Reception:
         self.unstarted: dict[FireRequest, None] = {}
         self.jobs: dict[FireRequest, Any] = {}  # in the prefork pool's hands
         guard = Guard(Runtime.of(consumer.app), consumer.hostname)
-        self.keeper = Keeper(guard, batch=min(consumer.initial_prefetch_count or 32, 32))
+        window = consumer.initial_prefetch_count or _MOST_AHEAD
+        # A batch needs messages in hand. A multiplier of 1 asks for none, and is obeyed.
+        may_widen = consumer.prefetch_multiplier > 1 and not has_fixed_prefetch(consumer)
+        self._spare = max(0, _MOST_AHEAD - window) if may_widen else 0
+        # Half of a batch is outcomes, so the next messages arrive while it is in the store.
+        self.keeper = Keeper(guard, batch=min(window + self._spare, _MOST_AHEAD))
         self.keeper.start(forks=consumer.pool.uses_semaphore)
-        self.waiting = WaitingRoom(consumer, self.keeper)
+        self.waiting = WaitingRoom(consumer, self.keeper, self._spare_prefetch)
         # Celery then offers a request only when a process is free, and on its event loop.
         self.waits_on_loop = bool(consumer.hub and consumer.pool.uses_semaphore)
         self._quick_runs, self._quick_until = 0, 0.0
         self._posts: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
         self._is_ringing = False
+        # A batch wakes many greenlets at once, and Redis has too few connections for their acks.
+        self.replying = threading.RLock()
         self._stock_timer: Any = None
         self._started = 0  # tasks, as of the latest stock-taking
         self._door, self._bell = socket.socketpair()
@@ -114,15 +121,22 @@ class Reception:
 
     def note_runtime(self, seconds: float | None) -> None:
         is_quick = seconds is not None and seconds < _QUICK_SECONDS
-        self._quick_runs = self._quick_runs + 1 if is_quick else 0
+        is_next = time.monotonic() < self._quick_until
+        self._quick_runs = self._quick_runs * is_next + 1 if is_quick else 0
         self._quick_until = time.monotonic() + 5 * _QUICK_SECONDS
+        if self._quick_runs == _QUICK_IN_A_ROW:
+            self.post(self.waiting.fit_prefetch)
 
     def is_brisk(self) -> bool:
-        if self._quick_runs < _QUICK_IN_A_ROW or time.monotonic() > self._quick_until:
-            return False
-        places = self.consumer.pool.limit
-        has_room = len(state.reserved_requests) < min(5 * places, places + _MOST_AHEAD)
-        return has_room and not self._is_solo
+        has_room = len(state.reserved_requests) < self.consumer.pool.limit + _MOST_AHEAD
+        return has_room and self._are_tasks_quick()
+
+    def _are_tasks_quick(self) -> bool:
+        is_recent = time.monotonic() < self._quick_until
+        return self._quick_runs >= _QUICK_IN_A_ROW and is_recent and not self._is_solo
+
+    def _spare_prefetch(self) -> int:
+        return self._spare if self._are_tasks_quick() else 0
 
     def strategy_for(self, name: str) -> Callable[..., Any]:
         """The task's own strategy once more, with requests that become `FireRequest`s."""

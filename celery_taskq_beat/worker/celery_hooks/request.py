@@ -392,14 +392,15 @@ class FireRequest(Request):
         elif not self.acknowledged:
             self._reception.unstarted.pop(self, None)
             self._reception.waiting.leave(self)
-            send()
+            with self._reception.replying:
+                send()
 
     def send_replies(self) -> None:
         if self._reception.waiting.unanswered.pop(self, None):
             replies, self._replies = self._replies, None
             self._reception.waiting.leave(self)
             for send in replies or ():
-                send()
+                self._reply(send)
 
 
 def _is_gevent(pool: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from amqp import Message
@@ -23,10 +24,11 @@ LONGEST_HOLD_SECONDS = 600  # RabbitMQ closes a channel that holds a message for
 
 
 class WaitingRoom:
-    def __init__(self, consumer: Any, keeper: Keeper) -> None:
+    def __init__(self, consumer: Any, keeper: Keeper, spare_prefetch: Callable[[], int]) -> None:
         self.unanswered: dict[FireRequest, float] = {}  # ended, and waiting for the record
         self._consumer = consumer
         self._keeper = keeper
+        self._spare_prefetch = spare_prefetch
         self._due: dict[FireRequest, float] = {}
         self._since: dict[FireRequest, float] = {}
         self._extra_prefetch = 0
@@ -64,8 +66,8 @@ class WaitingRoom:
                 request.send_replies()
             elif now - since > _TICK_SECONDS:
                 self._make_room(request)
-        self._fit_prefetch()
-        can_put_back = self._due and self._is_amqp()
+        self.fit_prefetch()
+        can_put_back = self._due and _is_amqp(self._consumer)
         for request, due_at in tuple(self._due.items()):
             if due_at <= now and not is_down and self._offer(request):
                 continue
@@ -91,28 +93,18 @@ class WaitingRoom:
         if request in self._since:
             return
         self._since[request] = time.monotonic()
-        if not self._has_fixed_prefetch():
-            self._fit_prefetch()
+        if not has_fixed_prefetch(self._consumer):
+            self.fit_prefetch()
         elif not self._needs_credit:
             self._needs_credit = True
             self._consumer.call_soon(self._consume_anew)
 
-    def _fit_prefetch(self) -> None:
-        change = len(self._since) - self._extra_prefetch
-        if change and not self._has_fixed_prefetch():
+    def fit_prefetch(self) -> None:
+        change = len(self._since) + self._spare_prefetch() - self._extra_prefetch
+        if change and not has_fixed_prefetch(self._consumer):
             qos = self._consumer.qos
             self._extra_prefetch += change
             (qos.increment_eventually if change > 0 else qos.decrement_eventually)(abs(change))
-
-    def _is_amqp(self) -> bool:
-        return bool(self._consumer.conninfo.transport.driver_type == "amqp")
-
-    def _has_fixed_prefetch(self) -> bool:
-        """With quorum queues, a consumer keeps the prefetch count that it began with."""
-        queues = self._consumer.app.amqp.queues.values()
-        kinds = ((each.queue_arguments or {}).get("x-queue-type") for each in queues)
-        is_per_consumer = getattr(self._consumer, "qos_global", None) is False or "quorum" in kinds
-        return is_per_consumer and self._is_amqp()
 
     def _consume_anew(self) -> None:
         """What a cancelled consumer holds stays ours, and does not count against the next one."""
@@ -140,3 +132,15 @@ class WaitingRoom:
         del self._due[request]
         request.acknowledge()
         return True
+
+
+def has_fixed_prefetch(consumer: Any) -> bool:
+    """With quorum queues, a consumer keeps the prefetch count that it began with."""
+    queues = consumer.app.amqp.queues.values()
+    kinds = ((each.queue_arguments or {}).get("x-queue-type") for each in queues)
+    is_per_consumer = getattr(consumer, "qos_global", None) is False or "quorum" in kinds
+    return is_per_consumer and _is_amqp(consumer)
+
+
+def _is_amqp(consumer: Any) -> bool:
+    return bool(consumer.conninfo.transport.driver_type == "amqp")
