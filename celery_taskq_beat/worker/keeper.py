@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 LINGER_SECONDS = 0.01  # how long an entry that is in no hurry waits for company
 _PAUSE_SECONDS = 0.1
 _PROBE_SECONDS = 0.3
+_LAST_WAIT_SECONDS = 15
 _LARGEST_BATCH = 100
 _UNUSED = Outcome("unused")
 
@@ -98,6 +99,18 @@ class Keeper:
                 return
             self._bell.put(True)
             time.sleep(0.002)
+
+    def outwait_outage(self) -> None:
+        """At the worker's end. A claim that is not given back would read as a run cut off."""
+        deadline = time.monotonic() + _LAST_WAIT_SECONDS
+        while time.monotonic() < deadline:
+            self.flush()
+            owed = [each for each in tuple(self._later) if self.is_down or each.failures]
+            if not (owed or self._queue):
+                return
+            for ticket in owed:
+                ticket.retry_at = 0
+            time.sleep(_PROBE_SECONDS)
 
     def start(self, *, forks: bool) -> None:
         """Under gevent too it is a real thread, which a task that never yields cannot stop."""

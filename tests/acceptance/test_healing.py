@@ -3,6 +3,7 @@
 Rounds last half a second here, in place of five.
 """
 
+import signal
 import socket
 import time
 from contextlib import suppress
@@ -258,3 +259,22 @@ def test_a_retry_that_the_broker_forgot_reads_lost(frail_site, forgetful):
 
     wait_for_state("lost", "gate")
     assert ran(site) == ["gate"]
+
+
+@on_rabbitmq
+def test_a_stopping_worker_waits_out_a_short_outage_to_report(site, proxy_to, migrated_url):
+    proxy = proxy_to(migrated_url)
+    site.start(beats=1)
+    site.project.write(SOURCE, taskq_url=proxy.url)
+    [worker] = site.start(workers=1, pool="prefork")
+    send(site, "gate", task="wait_for")
+    site.project.wait_for_runs(1)
+    proxy.refuse()
+    (site.project.folder / "gate").touch()
+    worker.wait_for_log("Fires wait")
+    worker.send(signal.SIGTERM)
+    time.sleep(4)  # longer than it takes to stop
+    proxy.resume()
+
+    worker.wait()
+    assert states("gate") == ["succeeded"]

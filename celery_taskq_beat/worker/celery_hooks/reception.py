@@ -91,7 +91,7 @@ class Reception:
 
     def leave(self) -> None:
         self.keeper.presence.disconnect("left")
-        self.keeper.flush()
+        self.keeper.outwait_outage()
 
     def flush(self) -> None:
         self.keeper.flush()
