@@ -14,6 +14,7 @@ NAME = "taskq_name"
 RUN_KEY = "taskq_run_key"
 SCHEDULE_ID = "cron_schedule_id"
 FROM_BEAT = "celery_beat_task"  # Celery's own
+POLLER = "celery.chord_unlock"  # Celery's task that waits for a chord's header
 PERIODIC_NAME = "periodic_task_name"  # django-celery-results reads it
 CONTEXT = "taskq_context"  # only in the store: names the headers of the caller's context
 

@@ -13,6 +13,7 @@ from celery import Task, current_task, signals
 from celery.exceptions import Ignore
 
 from celery_taskq_beat import canvas
+from celery_taskq_beat.headers import POLLER
 from celery_taskq_beat.rules.attempts import Attempt, Outcome, attempt_of, binding, binding_in
 
 # For each run in this process, by its token: how it has handed the fire on, if it has.
@@ -80,8 +81,8 @@ def _number_the_turn(headers: dict[str, Any], body: Any, **_: object) -> None:
 
 def _runs_aside(fire_id: str) -> bool:
     """Whether another run will send the rest of the running task's chain too."""
-    if not current_task or current_task.request.chord:  # A chord's body is sent only once.
-        return False
+    if not current_task or current_task.request.chord or current_task.name == POLLER:
+        return False  # A chord's body is sent only once.
     headers, task_id = current_task.request.headers or {}, current_task.request.id
     running = attempt_of(headers, task_id)
     if not running or running.fire_id != fire_id:

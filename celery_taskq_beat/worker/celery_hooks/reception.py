@@ -18,13 +18,14 @@ from celery.utils.imports import symbol_by_name
 from celery.worker import state
 from kombu.exceptions import ContentDisallowed, DecodeError
 
+from celery_taskq_beat.headers import POLLER
 from celery_taskq_beat.rules import healing
 from celery_taskq_beat.rules.attempts import Attempt, Entry, Outcome, attempt_of, bound_task
 from celery_taskq_beat.rules.runs import Verdict
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.worker import lineage
 from celery_taskq_beat.worker.celery_hooks.request import FireRequest
-from celery_taskq_beat.worker.celery_hooks.startup import POLLER, polled_headers
+from celery_taskq_beat.worker.celery_hooks.startup import polled_headers
 from celery_taskq_beat.worker.celery_hooks.waiting import ROUTED, WaitingRoom, has_fixed_prefetch
 from celery_taskq_beat.worker.guard import Guard
 from celery_taskq_beat.worker.keeper import Keeper, Ticket

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any
 from celery import Celery, bootsteps
 
 from celery_taskq_beat.errors import InvalidInput
-from celery_taskq_beat.headers import FIRE
+from celery_taskq_beat.headers import FIRE, POLLER
 from celery_taskq_beat.model import Policy
 from celery_taskq_beat.settings import read_settings
 
 if TYPE_CHECKING:
     from celery_taskq_beat.worker.celery_hooks.reception import Reception
 
-POLLER = "celery.chord_unlock"
 _LOOK_SECONDS = 2  # for beat's default file
 
 
