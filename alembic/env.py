@@ -6,7 +6,7 @@ from contextlib import closing
 from alembic import context
 
 from celery_taskq_beat.store import columns, schema
-from celery_taskq_beat.store.database import Database, parse_url
+from celery_taskq_beat.store.engine.database import Database, parse_url
 
 
 def render_item(kind, item, autogenerate):

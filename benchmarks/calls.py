@@ -27,9 +27,9 @@ from benchmarks.harness.report import Figure, main, progress
 from benchmarks.harness.rows import schedules_due
 from benchmarks.harness.stage import seconds_of, stage
 from celery_taskq_beat import aio, create_schedules, list_fires
-from celery_taskq_beat.ids import id_floor
+from celery_taskq_beat.model.ids import id_floor
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.store.database import parse_url
+from celery_taskq_beat.store.engine.database import parse_url
 from celery_taskq_beat.store.tables import fires, once, schedules
 from tests.support.databases import DATABASES, execute
 

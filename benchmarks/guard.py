@@ -10,7 +10,7 @@ import psutil
 from celery import Celery
 
 from benchmarks.harness.report import Figure, main, progress
-from celery_taskq_beat.store.database import Database, parse_url
+from celery_taskq_beat.store.engine.database import Database, parse_url
 from tests.support import services
 from tests.support.brokers import ScratchBroker
 from tests.support.databases import execute, migrate, scratch_database

@@ -16,7 +16,7 @@ from benchmarks.harness.rows import clone_rows
 from benchmarks.harness.stage import medians, seconds_of, stage
 from celery_taskq_beat import OneOff, schedule_many, schedule_once
 from celery_taskq_beat.store import tables
-from celery_taskq_beat.store.database import parse_url
+from celery_taskq_beat.store.engine.database import parse_url
 
 SIZES = {"due": 10_000, "calls": 2_000, "pending": 1_000_000, "lone": 200}
 NEXT_YEAR = datetime.now(UTC) + timedelta(days=365)

@@ -15,7 +15,7 @@ from benchmarks.harness.stage import seconds_of, stage
 from celery_taskq_beat import CronScheduleSpec, create_schedules, schedule_once
 from celery_taskq_beat.admin.site import Site
 from celery_taskq_beat.admin.visit import Visit
-from celery_taskq_beat.api.status import status
+from celery_taskq_beat.reports.health import status
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import tables
 from tests.support.databases import execute

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from celery_taskq_beat.api.fires import get_fire, list_fires, resend
     from celery_taskq_beat.api.handle import Backfill, ScheduleHandle
     from celery_taskq_beat.api.maintenance import get_limit, set_limit
-    from celery_taskq_beat.api.once import (
+    from celery_taskq_beat.api.one_offs import (
         OneOff,
         ScheduledEntry,
         cancel_scheduled,
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
         list_schedules,
     )
     from celery_taskq_beat.beat.scheduler import Scheduler
-    from celery_taskq_beat.declarations.registry import cron, get_registered_crons, register_cron
     from celery_taskq_beat.errors import (
         ConfigurationError,
         FactoryFailed,
@@ -49,8 +48,9 @@ if TYPE_CHECKING:
         UnreadablePayload,
     )
     from celery_taskq_beat.model import Fire
-    from celery_taskq_beat.spec import CronScheduleSpec
-    from celery_taskq_beat.worker.context import CurrentFire, current_fire
+    from celery_taskq_beat.schedules.registry import cron, get_registered_crons, register_cron
+    from celery_taskq_beat.schedules.spec import CronScheduleSpec
+    from celery_taskq_beat.worker.current_fire import CurrentFire, current_fire
 
 __all__ = [
     "Actor",
@@ -101,11 +101,11 @@ __all__ = [
 _MODULES = (
     "errors",
     "model",
-    "worker.context",
+    "worker.current_fire",
     "api.actor",
-    "spec",
-    "declarations.registry",
-    "api.once",
+    "schedules.spec",
+    "schedules.registry",
+    "api.one_offs",
     "api.fires",
     "api.handle",
     "api.schedules",

@@ -16,14 +16,13 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from celery import Celery, current_app
 
-from celery_taskq_beat import context
-from celery_taskq_beat.api import fires, maintenance, once, schedules
-from celery_taskq_beat.api.fields import ScheduleFields
-from celery_taskq_beat.api.handle import ScheduleHandle
-from celery_taskq_beat.calls import app_of
+from celery_taskq_beat.api import fires, maintenance, one_offs, schedules
+from celery_taskq_beat.api.handle import ScheduleFields, ScheduleHandle
 from celery_taskq_beat.errors import InvalidInput
+from celery_taskq_beat.fires import context
+from celery_taskq_beat.fires.calls import app_of
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.store.borrowed import is_async
+from celery_taskq_beat.store.engine.borrowed import is_async
 
 __all__ = [
     "AsyncScheduleHandle",
@@ -265,10 +264,10 @@ def _handles(handles: list[ScheduleHandle]) -> list[AsyncScheduleHandle]:
     return [_handle(handle) for handle in handles]
 
 
-schedule_once = _in_callers_context(_awaitable(once.schedule_once, _same))
-schedule_many = _in_callers_context(_awaitable(once.schedule_many, _same))
-cancel_scheduled = _awaitable(once.cancel_scheduled, _same)
-list_scheduled = _streamed(once.list_scheduled, _same)
+schedule_once = _in_callers_context(_awaitable(one_offs.schedule_once, _same))
+schedule_many = _in_callers_context(_awaitable(one_offs.schedule_many, _same))
+cancel_scheduled = _awaitable(one_offs.cancel_scheduled, _same)
+list_scheduled = _streamed(one_offs.list_scheduled, _same)
 create_schedule = _in_callers_context(_awaitable(schedules.create_schedule, _handle))
 create_schedules = _in_callers_context(_awaitable(schedules.create_schedules, _handles))
 get_schedule = _awaitable(schedules.get_schedule, _handle)

@@ -17,10 +17,11 @@ from celery_taskq_beat.codec import Codec
 from celery_taskq_beat.errors import ConfigurationError, StoreNotReady
 from celery_taskq_beat.model import Clock
 from celery_taskq_beat.settings import URL_VARIABLE, read_settings
-from celery_taskq_beat.store import beats, borrowed, schema
-from celery_taskq_beat.store.database import Database, masked, parse_url
+from celery_taskq_beat.store import beats, schema
+from celery_taskq_beat.store.engine import borrowed
+from celery_taskq_beat.store.engine.database import Database, masked, parse_url
+from celery_taskq_beat.store.engine.link import Link
 from celery_taskq_beat.store.idle import IdleCloser
-from celery_taskq_beat.store.link import Link
 
 logger = logging.getLogger(__name__)
 

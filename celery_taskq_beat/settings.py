@@ -13,8 +13,8 @@ from typing import Any, Literal
 from celery import Celery
 from celery.app import utils as celery_settings
 
-from celery_taskq_beat import values
 from celery_taskq_beat.errors import ConfigurationError, InvalidInput, nearest
+from celery_taskq_beat.model import values
 
 logger = logging.getLogger(__name__)
 

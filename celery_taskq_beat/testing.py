@@ -10,13 +10,12 @@ from typing import Any, Self
 
 from celery import Celery
 
-from celery_taskq_beat import values
 from celery_taskq_beat.beat.presence import open_store
 from celery_taskq_beat.beat.tick import Beat
-from celery_taskq_beat.calls import app_of
 from celery_taskq_beat.errors import InvalidInput
-from celery_taskq_beat.headers import headers_of
-from celery_taskq_beat.model import Outgoing, Source
+from celery_taskq_beat.fires.calls import app_of
+from celery_taskq_beat.model import Outgoing, Source, values
+from celery_taskq_beat.model.headers import headers_of
 from celery_taskq_beat.publisher import Published
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import due

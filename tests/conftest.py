@@ -14,7 +14,7 @@ import pytest
 from celery import Celery, _state
 from kombu.transport import memory
 
-from celery_taskq_beat.store.database import Database, parse_url
+from celery_taskq_beat.store.engine.database import Database, parse_url
 from tests.support import services
 from tests.support.brokers import BROKERS, ScratchBroker
 from tests.support.databases import (
@@ -28,6 +28,8 @@ from tests.support.databases import (
 from tests.support.project import Project
 from tests.support.proxy import Proxy
 from tests.support.servers import SERVERS
+
+pytest_plugins = ["tests.support.fixtures"]
 
 LOG_TAIL = 6000
 

@@ -9,7 +9,7 @@ from sqlalchemy import create_engine
 from sqlalchemy.orm import Session
 
 import celery_taskq_beat
-from celery_taskq_beat.options import OPTIONS
+from celery_taskq_beat.model.options import OPTIONS
 from celery_taskq_beat.settings import Settings
 from celery_taskq_beat.testing import ManualBeat
 

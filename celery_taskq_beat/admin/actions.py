@@ -3,15 +3,15 @@
 from typing import NamedTuple
 from urllib.parse import urlencode
 
-from celery_taskq_beat import values
 from celery_taskq_beat.admin.pages import Context
 from celery_taskq_beat.api import fires
 from celery_taskq_beat.api.handle import ScheduleHandle
-from celery_taskq_beat.api.once import cancel_scheduled
-from celery_taskq_beat.api.overview import key_story
+from celery_taskq_beat.api.one_offs import cancel_scheduled
 from celery_taskq_beat.api.schedules import get_schedule_by_id
-from celery_taskq_beat.api.wording import local_time
 from celery_taskq_beat.errors import InvalidInput, TaskqError
+from celery_taskq_beat.model import values
+from celery_taskq_beat.reports.overview import key_story
+from celery_taskq_beat.reports.wording import local_time
 
 _RECENT = 20
 

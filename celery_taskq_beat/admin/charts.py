@@ -5,10 +5,10 @@ from datetime import timedelta
 from itertools import count
 from typing import NamedTuple
 
-from celery_taskq_beat.api.forecast import Forecast
-from celery_taskq_beat.api.wording import counted, local_time, span
 from celery_taskq_beat.model import UNSUCCESSFUL, Fire
-from celery_taskq_beat.rules.zones import zone_named
+from celery_taskq_beat.reports.forecast import Forecast
+from celery_taskq_beat.reports.wording import counted, local_time, span
+from celery_taskq_beat.timing.zones import zone_named
 
 _FEWEST_COLUMNS = 12
 _LABEL_EVERY = 4

@@ -8,16 +8,10 @@ from typing import Any, NamedTuple
 
 from celery import Celery
 
-from celery_taskq_beat import values
 from celery_taskq_beat.admin import charts
 from celery_taskq_beat.admin.visit import Visit
-from celery_taskq_beat.api import overview as reads
-from celery_taskq_beat.api.explain import why_not
 from celery_taskq_beat.api.fires import get_fire
-from celery_taskq_beat.api.forecast import forecast
-from celery_taskq_beat.api.overview import Position
 from celery_taskq_beat.api.schedules import get_schedule_by_id
-from celery_taskq_beat.api.status import status
 from celery_taskq_beat.errors import (
     InvalidInput,
     NotFound,
@@ -25,9 +19,14 @@ from celery_taskq_beat.errors import (
     StoreUnavailable,
     UnreadablePayload,
 )
-from celery_taskq_beat.model import Call
-from celery_taskq_beat.rules.series import micros_of, moment_of
-from celery_taskq_beat.rules.when import app_timezone
+from celery_taskq_beat.model import Call, values
+from celery_taskq_beat.reports import overview as reads
+from celery_taskq_beat.reports.forecast import forecast
+from celery_taskq_beat.reports.health import status
+from celery_taskq_beat.reports.overview import Position
+from celery_taskq_beat.reports.why_not import why_not
+from celery_taskq_beat.timing.parsing import app_timezone
+from celery_taskq_beat.timing.series import micros_of, moment_of
 
 FIRES_SHOWN = 40
 SKIPS_SHOWN = 10

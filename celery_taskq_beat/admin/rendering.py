@@ -8,13 +8,13 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from celery_taskq_beat.admin import charts
-from celery_taskq_beat.api import explain, wording
-from celery_taskq_beat.api.overview import Outcome
 from celery_taskq_beat.model import UNSUCCESSFUL, SkipReason
-from celery_taskq_beat.rows import ScheduleRow
-from celery_taskq_beat.rules.plan import ON_TIME
-from celery_taskq_beat.rules.words import describe
-from celery_taskq_beat.values import printable
+from celery_taskq_beat.model.rows import ScheduleRow
+from celery_taskq_beat.model.values import printable
+from celery_taskq_beat.reports import why_not, wording
+from celery_taskq_beat.reports.overview import Outcome
+from celery_taskq_beat.rules.owed import ON_TIME
+from celery_taskq_beat.timing.descriptions import describe
 
 _TONES = {
     "good": "enabled succeeded",
@@ -45,7 +45,7 @@ def _why_in_brief(row: ScheduleRow, outcomes: Sequence[Outcome]) -> str | None:
     """What a row of the list can tell without reading more."""
     if row.consecutive_failures and not row.retired and row.disabled_by in (None, "auto"):
         return row.last_fire_error
-    if stopped := explain.why_stopped(row):
+    if stopped := why_not.why_stopped(row):
         return stopped
     if row.held:
         return "Held until its previous fire ends."
@@ -53,7 +53,7 @@ def _why_in_brief(row: ScheduleRow, outcomes: Sequence[Outcome]) -> str | None:
         return "Deferred: no tick has had time for its payload factory."
     for last in outcomes[-1:]:
         if not last.was_fired:
-            return f"Skipped a slot: {explain.SKIP_REASONS[cast(SkipReason, last.result)]}."
+            return f"Skipped a slot: {why_not.SKIP_REASONS[cast(SkipReason, last.result)]}."
         if last.result in UNSUCCESSFUL:
             return f"Its last fire {'failed' if last.result == 'failed' else 'was lost'}."
     return None
@@ -86,8 +86,8 @@ _environment.globals |= {
     "calendar_warning": wording.calendar_warning,
     "label": wording.schedule_label,
     "why_in_brief": _why_in_brief,
-    "skip_in_words": explain.skip_in_words,
-    "SKIP_REASONS": explain.SKIP_REASONS,
+    "skip_in_words": why_not.skip_in_words,
+    "SKIP_REASONS": why_not.SKIP_REASONS,
     "UNSUCCESSFUL": UNSUCCESSFUL,
     "ON_TIME": ON_TIME,
 }

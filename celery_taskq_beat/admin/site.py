@@ -10,7 +10,6 @@ from celery import Celery
 from starlette.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
 from starlette.routing import compile_path
 
-from celery_taskq_beat import values
 from celery_taskq_beat.admin import access, actions, pages
 from celery_taskq_beat.admin.access import Browser, Token
 from celery_taskq_beat.admin.actions import Done
@@ -27,6 +26,7 @@ from celery_taskq_beat.errors import (
     StoreNotReady,
     TaskqError,
 )
+from celery_taskq_beat.model import values
 
 logger = logging.getLogger("celery_taskq_beat.admin")
 

@@ -5,8 +5,7 @@ from typing import Any
 
 from celery import Task
 
-from celery_taskq_beat import values
-from celery_taskq_beat.model import Call, NewFire
+from celery_taskq_beat.model import Call, NewFire, values
 from celery_taskq_beat.rules.attempts import attempt_of
 
 # Celery sets one of these on a retry, a callback and every member of a canvas.
@@ -69,10 +68,10 @@ class Actor(Task, metaclass=_KeepsAppTaskClass):
         options: dict[str, Any],
     ) -> Any:
         # Declaring a task must not load the store's libraries.
-        from celery_taskq_beat import context
-        from celery_taskq_beat.admission import policy_of
         from celery_taskq_beat.api.on_demand import fire_now
-        from celery_taskq_beat.calls import check_arguments
+        from celery_taskq_beat.fires import context
+        from celery_taskq_beat.fires.admission import policy_of
+        from celery_taskq_beat.fires.calls import check_arguments
         from celery_taskq_beat.runtime import Runtime
 
         runtime = Runtime.of(self.app)

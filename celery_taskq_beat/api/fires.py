@@ -8,22 +8,30 @@ from typing import Any, get_args
 
 from celery import Celery
 
-from celery_taskq_beat import values
 from celery_taskq_beat.api import on_demand
-from celery_taskq_beat.calls import app_of, name_of
-from celery_taskq_beat.declarations.collect import Declarations
 from celery_taskq_beat.errors import InvalidInput, NotFound, quoted
-from celery_taskq_beat.model import RESENDABLE, Call, Fire, FireState, NewFire, Outgoing, Source
-from celery_taskq_beat.outbox import send_now
-from celery_taskq_beat.payloads import FactoryCall
-from celery_taskq_beat.rows import LAZY_ARGUMENTS, ScheduleRow
+from celery_taskq_beat.fires.calls import app_of, name_of
+from celery_taskq_beat.model import (
+    RESENDABLE,
+    Call,
+    Fire,
+    FireState,
+    NewFire,
+    Outgoing,
+    Source,
+    values,
+)
+from celery_taskq_beat.model.rows import LAZY_ARGUMENTS, ScheduleRow
+from celery_taskq_beat.publisher.outbox import send_now
 from celery_taskq_beat.rules.healing import Unstarted, counted_from, is_late
 from celery_taskq_beat.rules.life_cycle import Transition
 from celery_taskq_beat.runtime import Runtime
+from celery_taskq_beat.schedules.declarations import Declarations
+from celery_taskq_beat.schedules.factory_calls import FactoryCall
 from celery_taskq_beat.store import fires, history, schedules, unstarted
-from celery_taskq_beat.store.bulk import CHUNK
+from celery_taskq_beat.store.engine.bulk import CHUNK
+from celery_taskq_beat.store.engine.link import Link
 from celery_taskq_beat.store.history import FireFilter
-from celery_taskq_beat.store.link import Link
 from celery_taskq_beat.threads import in_background
 
 

@@ -4,15 +4,15 @@ from typing import Any, NamedTuple
 
 from celery import Celery
 
-from celery_taskq_beat import values
-from celery_taskq_beat.admission import policy_of, prepare_for_caller
-from celery_taskq_beat.calls import app_of, call_of, name_of
-from celery_taskq_beat.declarations import apply
-from celery_taskq_beat.declarations.apply import Summary
-from celery_taskq_beat.declarations.collect import Declarations
 from celery_taskq_beat.errors import ConfigurationError, TaskqError, UnreadablePayload
+from celery_taskq_beat.fires.admission import policy_of, prepare_for_caller
+from celery_taskq_beat.fires.calls import app_of, call_of, name_of
+from celery_taskq_beat.model import values
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.store import actors, beats, payloads, schedules, schema
+from celery_taskq_beat.schedules import reconciling
+from celery_taskq_beat.schedules.declarations import Declarations
+from celery_taskq_beat.schedules.reconciling import Summary
+from celery_taskq_beat.store import actors, beats, resealing, schedules, schema
 
 
 class Synced(NamedTuple):
@@ -42,12 +42,12 @@ def sync(*, dry_run: bool = False, adopt: bool = False, app: Celery | None = Non
     with runtime.database.transaction() as link:
         tenancy = beats.read_tenancy(link, lock=not dry_run)
         if not adopt:
-            apply.require_own_store(tenancy, runtime.app)
-        apply.leave_beats_own(link, declarations)
+            reconciling.require_own_store(tenancy, runtime.app)
+        reconciling.leave_beats_own(link, declarations)
         others = [b.id for b in beats.live(link) if b.fingerprint != declarations.fingerprint]
         if dry_run:
             changes = Summary()
-            for step in apply.changes_in_steps(
+            for step in reconciling.changes_in_steps(
                 link, declarations, revert_auto_disables=False, lock=False
             ):
                 changes.add(step)
@@ -57,7 +57,7 @@ def sync(*, dry_run: bool = False, adopt: bool = False, app: Celery | None = Non
                 "declarations. Start a beat on this code, which takes over, or stop that one first."
             )
         else:
-            changes = apply.apply(link, runtime.app, declarations, revert_auto_disables=False)
+            changes = reconciling.apply(link, runtime.app, declarations, revert_auto_disables=False)
     warnings = declarations.warnings + [
         f"Beat adds {name!r} of {actor!r} when it starts, so it is left as it is."
         for actor, name in sorted(declarations.left_alone)
@@ -108,11 +108,11 @@ def reseal(*, app: Celery | None = None) -> Resealed:
         rewritten += new is not None
         return new
 
-    for table in payloads.TABLES:
+    for table in resealing.TABLES:
         last_id = None
         while True:
             with runtime.writing() as link:
-                last_id = payloads.rewrite_page(link, table, last_id, rewrite)
+                last_id = resealing.rewrite_page(link, table, last_id, rewrite)
             if last_id is None:
                 break
     return Resealed(rewritten, unreadable)

@@ -5,17 +5,17 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import NamedTuple
 
-from celery_taskq_beat.admission import open_ledger, policy_of, prepare_for_caller
 from celery_taskq_beat.errors import MaxPendingExceeded, OverlapRefused, Refused, SingletonCollision
-from celery_taskq_beat.events import Report, about_fire
-from celery_taskq_beat.ids import fire_ids
+from celery_taskq_beat.fires.admission import open_ledger, policy_of, prepare_for_caller
 from celery_taskq_beat.model import Call, Holder, NewFire, Outgoing
-from celery_taskq_beat.outbox import process_name, send_now
+from celery_taskq_beat.model.events import Report, about_fire
+from celery_taskq_beat.model.ids import fire_ids
+from celery_taskq_beat.publisher.outbox import process_name, send_now
 from celery_taskq_beat.rules.admission import NO_RULES, Ledger
-from celery_taskq_beat.rules.outcome import SUPPRESSIONS
+from celery_taskq_beat.rules.claims import SUPPRESSIONS
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import fires, keys, schedules
-from celery_taskq_beat.store.link import Link
+from celery_taskq_beat.store.engine.link import Link
 from celery_taskq_beat.telemetry.reporter import Reporter
 
 # Stores an admitted fire, given the time and its sender. Gives the number of the copy to send.

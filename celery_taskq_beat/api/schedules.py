@@ -6,23 +6,21 @@ from typing import Any, get_args
 
 from celery import Celery
 
-from celery_taskq_beat import context, values
+from celery_taskq_beat.api.editing import require_beats_can_read, require_storable
 from celery_taskq_beat.api.handle import ScheduleHandle, label_of, require_not_code_owned
-from celery_taskq_beat.api.revision import require_storable
-from celery_taskq_beat.api.rollout import require_beats_can_read
-from celery_taskq_beat.calls import app_of, call_of, check_arguments, name_of
-from celery_taskq_beat.definitions import Definer
 from celery_taskq_beat.errors import InvalidInput, NotFound, ScheduleExists, nearest, quoted
-from celery_taskq_beat.model import ScheduleState
-from celery_taskq_beat.rows import Definition, Identity, ScheduleRow
+from celery_taskq_beat.fires import context
+from celery_taskq_beat.fires.calls import app_of, call_of, check_arguments, name_of
+from celery_taskq_beat.model import ScheduleState, values
+from celery_taskq_beat.model.rows import Definition, Identity, ScheduleRow
 from celery_taskq_beat.rules import edits
-from celery_taskq_beat.rules.plan import timing_of
-from celery_taskq_beat.rules.slots import calendar_gap
+from celery_taskq_beat.rules.owed import timing_of
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.spec import CronScheduleSpec
+from celery_taskq_beat.schedules.spec import CronScheduleSpec, Definer
 from celery_taskq_beat.store import schedules
-from celery_taskq_beat.store.bulk import chunks
-from celery_taskq_beat.store.link import Link
+from celery_taskq_beat.store.engine.bulk import chunks
+from celery_taskq_beat.store.engine.link import Link
+from celery_taskq_beat.timing.slots import calendar_gap
 
 _SUGGESTIONS_FROM = 2000
 

@@ -5,16 +5,16 @@ from datetime import datetime
 
 from celery import Celery
 
-from celery_taskq_beat import values
 from celery_taskq_beat.api.handle import require_not_code_owned
-from celery_taskq_beat.calls import name_of
 from celery_taskq_beat.errors import NotFound, quoted
-from celery_taskq_beat.rows import ScheduleRow
+from celery_taskq_beat.fires.calls import name_of
+from celery_taskq_beat.model import values
+from celery_taskq_beat.model.rows import ScheduleRow
 from celery_taskq_beat.rules import edits
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import schedules
-from celery_taskq_beat.store.bulk import chunks
-from celery_taskq_beat.store.link import Link
+from celery_taskq_beat.store.engine.bulk import chunks
+from celery_taskq_beat.store.engine.link import Link
 
 OnProgress = Callable[[int], None]
 

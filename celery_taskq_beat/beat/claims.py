@@ -5,23 +5,29 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 
-from celery_taskq_beat import values
-from celery_taskq_beat.admission import open_ledger, policy_of
 from celery_taskq_beat.errors import InvalidInput
-from celery_taskq_beat.events import Report, about_fire, about_schedule
-from celery_taskq_beat.ids import fire_ids
-from celery_taskq_beat.model import Call, Outgoing, Policy
-from celery_taskq_beat.rows import OnceRow, ScheduleRow
+from celery_taskq_beat.fires.admission import open_ledger, policy_of
+from celery_taskq_beat.model import Call, Outgoing, Policy, values
+from celery_taskq_beat.model.events import Report, about_fire, about_schedule
+from celery_taskq_beat.model.ids import fire_ids
+from celery_taskq_beat.model.rows import OnceRow, ScheduleRow
 from celery_taskq_beat.rules.admission import Earlier, Ledger
-from celery_taskq_beat.rules.failures import Patience
+from celery_taskq_beat.rules.claims import OnceOutcome, Outcome, Patience, Plan
 from celery_taskq_beat.rules.healing import counted_from
-from celery_taskq_beat.rules.once import OnceOutcome
-from celery_taskq_beat.rules.outcome import Outcome, Plan
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.store import due, fires, history, keys, once, replacing, schedules, unstarted
-from celery_taskq_beat.store.database import Database
+from celery_taskq_beat.store import (
+    blocking,
+    due,
+    fires,
+    history,
+    keys,
+    one_offs,
+    schedules,
+    unstarted,
+)
 from celery_taskq_beat.store.due import Queue
-from celery_taskq_beat.store.link import Link
+from celery_taskq_beat.store.engine.database import Database
+from celery_taskq_beat.store.engine.link import Link
 
 _UNREADABLE_RETRY = timedelta(minutes=1)
 
@@ -60,7 +66,7 @@ class Claimer:
             exclusive = [plan for plan in won if plan.row.overlap != "allow"]
             cancelling = [p.row.id for p in exclusive if _cancels_other(p)]
             timeout = self._runtime.settings.pending_timeout
-            earlier = replacing.lock_unfinished(link, cancelling, timeout)
+            earlier = blocking.lock_unfinished(link, cancelling, timeout)
             ids = [plan.row.schedule_id for plan in exclusive]
             ledger = open_ledger(link, self._runtime, policies, wait=False, schedule_ids=ids)
             claim.report.at = now = link.now()
@@ -73,7 +79,7 @@ class Claimer:
                     replaced += _decide_in_place_of(earlier[plan.row.id], plan, outcome, ledger)
                 else:
                     outcome.decide(plan)
-            replacing.revoke(link, replaced)
+            blocking.revoke(link, replaced)
             due.advance(link, queue, outcome.progress)
             fires.insert(link, [fire for fire, _ in outcome.fires], now, self._beat_id)
             fires.insert_failed(link, outcome.failed, now)
@@ -103,7 +109,7 @@ class Claimer:
         calls = [broken.get(row.actor) or self._decoded(row.actor, row.payload) for row in rows]
         claim = Claim()
         with self._database.transaction() as link:
-            versions = once.lock(link, [row.run_key for row in rows])
+            versions = one_offs.lock(link, [row.run_key for row in rows])
             identity_keys = {row.identity_key for row in rows}
             ledger = open_ledger(
                 link, self._runtime, policies, wait=False, identity_keys=identity_keys
@@ -117,8 +123,8 @@ class Claimer:
                 elif row.actor not in ledger.locked_out:
                     outcome.decide(row, call)
             outcome.yield_keys(keys.take(link, [fire for fire, _ in outcome.fires]))
-            once.remove(link, outcome.claimed)
-            once.postpone(link, outcome.waits)
+            one_offs.remove(link, outcome.claimed)
+            one_offs.postpone(link, outcome.waits)
             fires.insert(link, [fire for fire, _ in outcome.fires], now, self._beat_id)
             history.add_skips(link, outcome.skips, now)
         claim.messages = [Outgoing(fire, 1, call) for fire, call in outcome.fires]

@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from celery_taskq_beat.beat.claims import Claim
-from celery_taskq_beat.outbox import Outbox
 from celery_taskq_beat.publisher import HeldUp, Published
+from celery_taskq_beat.publisher.outbox import Outbox
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.threads import in_background
 

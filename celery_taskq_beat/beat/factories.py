@@ -11,14 +11,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
-from celery_taskq_beat import values
 from celery_taskq_beat.errors import FactoryFailed
-from celery_taskq_beat.model import Call
-from celery_taskq_beat.payloads import FactoryCall, FactoryMissing
-from celery_taskq_beat.rows import Identity
-from celery_taskq_beat.rules.budget import Budget, Grant
-from celery_taskq_beat.rules.outcome import Plan
+from celery_taskq_beat.model import Call, values
+from celery_taskq_beat.model.rows import Identity
+from celery_taskq_beat.rules.claims import Plan
+from celery_taskq_beat.rules.factory_budget import Budget, Grant
 from celery_taskq_beat.runtime import Runtime
+from celery_taskq_beat.schedules.factory_calls import FactoryCall, FactoryMissing
 from celery_taskq_beat.threads import in_background
 
 

@@ -14,16 +14,16 @@ from functools import cache
 from typing import NamedTuple
 
 from celery_taskq_beat.errors import StoreError
+from celery_taskq_beat.model.values import printable
 from celery_taskq_beat.publisher import BrokerUnavailable
 from celery_taskq_beat.publisher.survey import Surveyor
 from celery_taskq_beat.rules import healing as rules
 from celery_taskq_beat.rules.healing import Census, Consumer, Copy, Loss, Unstarted, rounds
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import consumers, unstarted
-from celery_taskq_beat.store.database import Database
+from celery_taskq_beat.store.engine.database import Database
 from celery_taskq_beat.store.unstarted import RETRIES, Position
 from celery_taskq_beat.threads import in_background
-from celery_taskq_beat.values import printable
 
 logger = logging.getLogger(__name__)
 

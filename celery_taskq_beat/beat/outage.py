@@ -5,7 +5,7 @@ import math
 import time
 
 from celery_taskq_beat.errors import InternalError, TaskqError
-from celery_taskq_beat.values import cause
+from celery_taskq_beat.model.values import cause
 
 logger = logging.getLogger(__name__)
 

@@ -1,19 +1,22 @@
 """Plans due schedules, with no transaction open."""
 
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
+from typing import Any
 
-from celery_taskq_beat import values
-from celery_taskq_beat.beat.local import owed_by
-from celery_taskq_beat.declarations.collect import Declarations
-from celery_taskq_beat.rows import ScheduleRow
+from celery import Celery
+from celery.beat import DEFAULT_MAX_INTERVAL
+
+from celery_taskq_beat.model import values
+from celery_taskq_beat.model.rows import ScheduleRow
 from celery_taskq_beat.rules.calendar_changes import on_todays_calendar
-from celery_taskq_beat.rules.catch_up import Owed
-from celery_taskq_beat.rules.outcome import Plan
-from celery_taskq_beat.rules.plan import Planner
+from celery_taskq_beat.rules.claims import Plan
+from celery_taskq_beat.rules.owed import ON_TIME, Owed, Planner
 from celery_taskq_beat.rules.position import rezoned
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.store.bulk import LIGHT_PAYLOAD
+from celery_taskq_beat.schedules.declarations import Declarations
+from celery_taskq_beat.store.engine.bulk import LIGHT_PAYLOAD
+from celery_taskq_beat.timing.zones import zone_named
 
 
 def plan_rows(
@@ -54,3 +57,32 @@ def plan_rows(
         except Exception as error:
             plans.append(Plan(row, owed, error=values.cause(error)))
     return plans
+
+
+_SOONEST = 0.1  # seconds; each question costs a write
+
+
+def owed_by(schedule: Any, row: ScheduleRow, now: datetime, app: Celery) -> Owed:
+    """For these rows, the next slot is the time at which to ask again."""
+    zone = zone_named(row.timezone)
+    last_run_at = max(time for time in (row.anchor, row.last_fired_at) if time)
+    schedule.app = app
+    borrows_clock = getattr(schedule, "nowfun", None) is None
+    if borrows_clock:
+        schedule.nowfun = lambda: now.astimezone(zone)
+    try:
+        is_due, seconds = schedule.is_due(last_run_at.astimezone(zone))
+    finally:
+        if borrows_clock:
+            schedule.nowfun = None
+    seconds = seconds if isinstance(seconds, int | float) else DEFAULT_MAX_INTERVAL
+    following = now + timedelta(seconds=max(seconds, _SOONEST))
+    slot = min(row.next_slot or now, now)
+    if (
+        is_due
+        and row.catch_up == "none"
+        and now - slot > ON_TIME
+        and not (row.held or row.attempts)
+    ):
+        return Owed((), following, 1, False)
+    return Owed((slot,) if is_due else (), following, 0, False)

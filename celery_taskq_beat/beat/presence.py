@@ -4,16 +4,16 @@ import logging
 import math
 
 from celery_taskq_beat.beat.starting import StartFires
-from celery_taskq_beat.declarations import apply
-from celery_taskq_beat.declarations.collect import Declarations
-from celery_taskq_beat.events import EventName, Report, about_schedule
 from celery_taskq_beat.model import HEARTBEAT
-from celery_taskq_beat.rows import Identity
+from celery_taskq_beat.model.events import EventName, Report, about_schedule
+from celery_taskq_beat.model.rows import Identity
 from celery_taskq_beat.rules.reconcile import ruling_fingerprint
 from celery_taskq_beat.runtime import Runtime
+from celery_taskq_beat.schedules import reconciling
+from celery_taskq_beat.schedules.declarations import Declarations
 from celery_taskq_beat.store import beats, schedules, schema
-from celery_taskq_beat.store.database import Database
 from celery_taskq_beat.store.due import Share
+from celery_taskq_beat.store.engine.database import Database
 from celery_taskq_beat.telemetry.reporter import Reporter
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ def open_store(runtime: Runtime, database: Database) -> None:
     else:
         state.require_ready(str(database))
     with database.connect() as link:
-        apply.require_own_store(beats.read_tenancy(link), runtime.app)
+        reconciling.require_own_store(beats.read_tenancy(link), runtime.app)
 
 
 class Presence:
@@ -119,10 +119,10 @@ class Presence:
     def _reconcile(self) -> None:
         app, declarations = self._runtime.app, self._declarations
         with self._database.transaction() as link:
-            apply.require_own_store(beats.read_tenancy(link, lock=True), app)
+            reconciling.require_own_store(beats.read_tenancy(link, lock=True), app)
             if ruling_fingerprint(beats.live(link)) != declarations.fingerprint:
                 return
-            changes = apply.apply(
+            changes = reconciling.apply(
                 link, app, declarations, revert_auto_disables=not self._has_reconciled
             )
         self._has_reconciled, self._shadowed = True, changes.shadowed

@@ -11,16 +11,16 @@ from typing import Any
 
 from celery import Celery, beat
 
-from celery_taskq_beat.beat.hooks import EntryHooks, idle_overrides
+from celery_taskq_beat.beat.entry_hooks import EntryHooks, idle_overrides
+from celery_taskq_beat.beat.liveness import Pulse
 from celery_taskq_beat.beat.presence import open_store
 from celery_taskq_beat.beat.tick import Beat
-from celery_taskq_beat.declarations.registry import note_start_of_beat
 from celery_taskq_beat.errors import StoreUnavailable
-from celery_taskq_beat.liveness import Pulse
 from celery_taskq_beat.publisher import Publisher
 from celery_taskq_beat.publisher.first_sends import FirstSends
 from celery_taskq_beat.publisher.survey import BrokerSurveyor
 from celery_taskq_beat.runtime import Runtime
+from celery_taskq_beat.schedules.registry import note_start_of_beat
 from celery_taskq_beat.threads import close_django_connections
 
 logger = logging.getLogger(__name__)

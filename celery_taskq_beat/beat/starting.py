@@ -6,12 +6,12 @@ from contextlib import suppress
 from datetime import datetime
 
 from celery_taskq_beat.errors import InvalidInput
-from celery_taskq_beat.rows import ScheduleRow
+from celery_taskq_beat.model.rows import ScheduleRow
 from celery_taskq_beat.rules.calendar_changes import on_todays_calendar
-from celery_taskq_beat.rules.calendars import package_version
 from celery_taskq_beat.store import backfills, beats, schedules
-from celery_taskq_beat.store.database import Database
-from celery_taskq_beat.store.link import Link
+from celery_taskq_beat.store.engine.database import Database
+from celery_taskq_beat.store.engine.link import Link
+from celery_taskq_beat.timing.calendars import package_version
 
 logger = logging.getLogger(__name__)
 

@@ -8,28 +8,27 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
-from celery_taskq_beat.beat import lanes
+from celery_taskq_beat.beat import due_work
 from celery_taskq_beat.beat.claims import Claim, Claimer
 from celery_taskq_beat.beat.dispatch import Dispatcher
+from celery_taskq_beat.beat.due_work import Lanes, Sweep
 from celery_taskq_beat.beat.factories import Factories
 from celery_taskq_beat.beat.healing import Healer
-from celery_taskq_beat.beat.lanes import Lanes
 from celery_taskq_beat.beat.outage import Outage
 from celery_taskq_beat.beat.planning import plan_rows
 from celery_taskq_beat.beat.presence import Presence
 from celery_taskq_beat.beat.starting import CalendarCheck
-from celery_taskq_beat.beat.sweep import Sweep
 from celery_taskq_beat.beat.timekeeping import ClockWatch, ZoneWatch
 from celery_taskq_beat.beat.upkeep import Upkeep
-from celery_taskq_beat.declarations.collect import Declarations
 from celery_taskq_beat.errors import ConfigurationError, StoreDamaged, StoreError, StoreNotReady
 from celery_taskq_beat.model import HEARTBEAT
-from celery_taskq_beat.outbox import Outbox, Sender, process_name
+from celery_taskq_beat.publisher.outbox import Outbox, Sender, process_name
 from celery_taskq_beat.publisher.survey import Surveyor
 from celery_taskq_beat.runtime import Runtime
+from celery_taskq_beat.schedules.declarations import Declarations
 from celery_taskq_beat.store import due
-from celery_taskq_beat.store.database import Database
 from celery_taskq_beat.store.due import Look
+from celery_taskq_beat.store.engine.database import Database
 from celery_taskq_beat.telemetry.reporter import Reporter
 
 logger = logging.getLogger(__name__)
@@ -153,8 +152,8 @@ class Beat:
         monotonic = self._runtime.monotonic
         if self._runtime.clock or self.factories.is_open:
             return due_at - monotonic()
-        if due_at - monotonic() > 1.5 * lanes.LEAD:
-            return due_at - monotonic() - lanes.LEAD
+        if due_at - monotonic() > 1.5 * due_work.LEAD:
+            return due_at - monotonic() - due_work.LEAD
 
         def has_time() -> bool:
             return due_at - monotonic() > _SOON
@@ -231,7 +230,7 @@ class Beat:
             (self._claimer.slots, harvest.ready),
             (self._claimer.defer, harvest.deferred),
         ):
-            for lane in lanes.FACTORY_LANES:
+            for lane in due_work.FACTORY_LANES:
                 is_backfill = lane.queue == "backfills"
                 if own := [plan for plan in plans if bool(plan.row.backfill_of) == is_backfill]:
                     self._send(act(lane.queue, own), more_follows)

@@ -7,12 +7,12 @@ from contextlib import suppress
 from datetime import datetime, timedelta
 
 from celery_taskq_beat.errors import InvalidInput
-from celery_taskq_beat.rows import ScheduleRow
+from celery_taskq_beat.model.rows import ScheduleRow
 from celery_taskq_beat.rules.clock_ahead import SMALL_STEP, back_in_time
 from celery_taskq_beat.rules.position import rezoned
-from celery_taskq_beat.store import clock, schedules
-from celery_taskq_beat.store.database import Database
-from celery_taskq_beat.store.link import Link
+from celery_taskq_beat.store import clock_recovery, schedules
+from celery_taskq_beat.store.engine.database import Database
+from celery_taskq_beat.store.engine.link import Link
 
 logger = logging.getLogger(__name__)
 
@@ -32,12 +32,12 @@ class ClockWatch:
         reached = self._latest = max(now, self._latest or now)
         if ask_store:
             with self._database.connect() as link:
-                reached = max(reached, clock.latest_stamp(link) or now)
+                reached = max(reached, clock_recovery.latest_stamp(link) or now)
                 now = link.now() if reached > now + SMALL_STEP else now
         if reached <= now + SMALL_STEP:
             return False
         with self._database.connect() as link:
-            clock.note_correction(link, clock.Correction(now, reached))
+            clock_recovery.note_correction(link, clock_recovery.Correction(now, reached))
         resumed = self._recover()
         self._latest = None
         logger.error(
@@ -58,18 +58,21 @@ class ClockWatch:
         after: str | None = ""
         while after is not None:
             with self._database.transaction() as link:
-                after = clock.restamp_fires(link, after)
+                after = clock_recovery.restamp_fires(link, after)
         with self._database.connect() as link:
-            while clock.restamp_older_fires(link):
+            while clock_recovery.restamp_older_fires(link):
                 pass
-            clock.restamp_the_rest(link)
+            clock_recovery.restamp_the_rest(link)
         return resumed
 
 
 def _resume(link: Link, ids: Sequence[int]) -> int:
     rows = schedules.lock_readable(link, ids)
     now = link.now()
-    fired, records = clock.slots_fired_after(link, ids, now), clock.withdraw_skips(link, ids, now)
+    fired, records = (
+        clock_recovery.slots_fired_after(link, ids, now),
+        clock_recovery.withdraw_skips(link, ids, now),
+    )
     changed = []
     for row in rows:
         own = records.get(row.id, ())

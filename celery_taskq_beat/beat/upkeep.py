@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from celery_taskq_beat.model import RUN_RENEWAL
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import consumers, pruning, runs
-from celery_taskq_beat.store.database import Database
+from celery_taskq_beat.store.engine.database import Database
 
 logger = logging.getLogger(__name__)
 

@@ -29,7 +29,7 @@ SECTIONS = {
         "run": "firing:run",
         "backfill": "firing:backfill",
         "resend": "firing:resend",
-        "once": "once:once",
+        "once": "one_offs:once",
         "limit": "maintenance:limit",
     },
     "The store": {

@@ -5,18 +5,18 @@ from typing import Any
 
 import click
 
-from celery_taskq_beat.api.explain import effects_of_edit, why_stopped
 from celery_taskq_beat.api.handle import ScheduleHandle
-from celery_taskq_beat.api.overview import store_time
 from celery_taskq_beat.api.schedules import create_schedule
-from celery_taskq_beat.api.wording import calendar_warning, schedule_label
 from celery_taskq_beat.cli import options, views
 from celery_taskq_beat.cli.instants import InstantReader
 from celery_taskq_beat.cli.lookup import find_schedule, name_option
 from celery_taskq_beat.cli.output import print_fields, print_json, say, warn
 from celery_taskq_beat.cli.support import current_app, json_option
 from celery_taskq_beat.errors import InvalidInput
-from celery_taskq_beat.options import EDITABLE
+from celery_taskq_beat.model.options import EDITABLE
+from celery_taskq_beat.reports.overview import store_time
+from celery_taskq_beat.reports.why_not import effects_of_edit, why_stopped
+from celery_taskq_beat.reports.wording import calendar_warning, schedule_label
 
 
 @click.command()

@@ -6,18 +6,17 @@ import click
 from celery import Celery
 
 from celery_taskq_beat.api import fires
-from celery_taskq_beat.api.findings import START_BEAT
 from celery_taskq_beat.api.handle import Backfill, ScheduleHandle
-from celery_taskq_beat.api.overview import store_time
-from celery_taskq_beat.api.status import status
-from celery_taskq_beat.api.wording import counted, local_time, schedule_label
 from celery_taskq_beat.cli.instants import InstantReader
 from celery_taskq_beat.cli.lookup import find_schedule, name_option
 from celery_taskq_beat.cli.options import zone_for, zone_option
 from celery_taskq_beat.cli.output import print_json, say, warn
 from celery_taskq_beat.cli.support import Progress, confirm, current_app, json_option, yes_option
 from celery_taskq_beat.model import Fire
-from celery_taskq_beat.rules.zones import zone_named
+from celery_taskq_beat.reports.health import START_BEAT, status
+from celery_taskq_beat.reports.overview import store_time
+from celery_taskq_beat.reports.wording import counted, local_time, schedule_label
+from celery_taskq_beat.timing.zones import zone_named
 
 HUGE_BACKFILL = 1000
 

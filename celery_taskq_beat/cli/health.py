@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING
 
 import click
 
-from celery_taskq_beat import values
-from celery_taskq_beat.api.wording import counted, relative, span
+from celery_taskq_beat.beat.liveness import seconds_since_tick
 from celery_taskq_beat.cli.output import print_bullets, print_fields, print_json, say
 from celery_taskq_beat.cli.refusals import in_shell_words
 from celery_taskq_beat.cli.support import current_app, json_option
-from celery_taskq_beat.liveness import seconds_since_tick
+from celery_taskq_beat.model import values
+from celery_taskq_beat.reports.wording import counted, relative, span
 
 if TYPE_CHECKING:
-    from celery_taskq_beat.api.status import Status
+    from celery_taskq_beat.reports.health import Status
 
 
 @click.command()
@@ -57,7 +57,7 @@ def _check_host(max_age: timedelta, as_json: bool) -> bool:
 
 
 def _check_store(as_json: bool) -> bool:
-    from celery_taskq_beat.api.status import status as read_status
+    from celery_taskq_beat.reports.health import status as read_status
 
     found = read_status(current_app())
     if as_json:

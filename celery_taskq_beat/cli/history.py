@@ -7,9 +7,7 @@ from typing import Any
 
 import click
 
-from celery_taskq_beat import values
 from celery_taskq_beat.api.fires import list_fires
-from celery_taskq_beat.api.overview import store_time
 from celery_taskq_beat.api.schedules import get_schedule, get_schedule_by_id
 from celery_taskq_beat.cli import views
 from celery_taskq_beat.cli.instants import InstantReader
@@ -18,7 +16,8 @@ from celery_taskq_beat.cli.options import zone_for, zone_option
 from celery_taskq_beat.cli.output import print_json, say
 from celery_taskq_beat.cli.support import current_app, json_option
 from celery_taskq_beat.errors import NotFound
-from celery_taskq_beat.model import Fire
+from celery_taskq_beat.model import Fire, values
+from celery_taskq_beat.reports.overview import store_time
 
 
 @click.command()

@@ -6,11 +6,11 @@ from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
 from typing import NamedTuple
 
-from celery_taskq_beat import values
-from celery_taskq_beat.api.wording import local_time
 from celery_taskq_beat.cli.output import say
 from celery_taskq_beat.errors import InvalidInput, quoted
-from celery_taskq_beat.rules.zones import zone_named
+from celery_taskq_beat.model import values
+from celery_taskq_beat.reports.wording import local_time
+from celery_taskq_beat.timing.zones import zone_named
 
 _DATE_FORMATS = (
     *("%Y %m %d", "%d %m %Y", "%m %d %Y"),

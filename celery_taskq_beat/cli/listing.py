@@ -5,16 +5,16 @@ from typing import Any
 
 import click
 
-from celery_taskq_beat.api.explain import why_stopped
 from celery_taskq_beat.api.handle import ScheduleHandle
-from celery_taskq_beat.api.overview import store_time
 from celery_taskq_beat.api.schedules import list_schedules
-from celery_taskq_beat.api.wording import counted, local_time, relative, schedule_label
 from celery_taskq_beat.cli import views
 from celery_taskq_beat.cli.lookup import unless_mistyped
 from celery_taskq_beat.cli.output import Row, print_json, print_table
 from celery_taskq_beat.cli.support import current_app, json_option
-from celery_taskq_beat.rules.plan import ON_TIME
+from celery_taskq_beat.reports.overview import store_time
+from celery_taskq_beat.reports.why_not import why_stopped
+from celery_taskq_beat.reports.wording import counted, local_time, relative, schedule_label
+from celery_taskq_beat.rules.owed import ON_TIME
 
 
 @click.command("list")

@@ -3,11 +3,11 @@
 import click
 
 from celery_taskq_beat.api import maintenance
-from celery_taskq_beat.api.wording import counted, schedule_label
 from celery_taskq_beat.cli.options import actor_for, remote_option
 from celery_taskq_beat.cli.output import print_bullets, print_json, say, warn
 from celery_taskq_beat.cli.support import current_app, json_option
 from celery_taskq_beat.errors import TaskqError
+from celery_taskq_beat.reports.wording import counted, schedule_label
 
 
 @click.command()

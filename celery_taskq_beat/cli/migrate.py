@@ -4,10 +4,10 @@ import sys
 
 import click
 
-from celery_taskq_beat import values
 from celery_taskq_beat.cli.output import print_json, say
 from celery_taskq_beat.cli.refusals import SuggestingGroup
 from celery_taskq_beat.cli.support import current_app, json_option
+from celery_taskq_beat.model import values
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import schema
 from celery_taskq_beat.store.schema import HEAD

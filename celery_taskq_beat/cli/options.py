@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 import click
 from celery import Celery
 
-from celery_taskq_beat import values
 from celery_taskq_beat.cli.instants import InstantReader
 from celery_taskq_beat.errors import InvalidInput
-from celery_taskq_beat.options import DURATIONS, EDITABLE, OPTIONS, REPEATED, Input
-from celery_taskq_beat.rules.when import app_timezone, read_timezone
+from celery_taskq_beat.model import values
+from celery_taskq_beat.model.options import DURATIONS, EDITABLE, OPTIONS, REPEATED, Input
+from celery_taskq_beat.timing.parsing import app_timezone, read_timezone
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

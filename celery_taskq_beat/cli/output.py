@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import click
 from wcwidth import wcswidth
 
-from celery_taskq_beat.values import printable
+from celery_taskq_beat.model.values import printable
 
 _GAP = "  "
 # With the spaces before it. A command in backticks is one word, so that it can be copied.

@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 import click
 
-from celery_taskq_beat.api.explain import skip_in_words, why_stopped
 from celery_taskq_beat.api.handle import ScheduleHandle
 from celery_taskq_beat.api.tagged import Tagged
-from celery_taskq_beat.api.wording import counted, local_time, schedule_label
 from celery_taskq_beat.cli.lookup import find_schedule, name_option
 from celery_taskq_beat.cli.output import say
 from celery_taskq_beat.cli.support import Progress, confirm, current_app, yes_option
+from celery_taskq_beat.reports.why_not import skip_in_words, why_stopped
+from celery_taskq_beat.reports.wording import counted, local_time, schedule_label
 
 _NAMED_IN_QUESTION = 10
 

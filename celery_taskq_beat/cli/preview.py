@@ -6,16 +6,15 @@ from typing import Any
 
 import click
 
-from celery_taskq_beat import values
 from celery_taskq_beat.cli import views
 from celery_taskq_beat.cli.instants import InstantReader
 from celery_taskq_beat.cli.options import expression_argument, schedule_options, zone_for
 from celery_taskq_beat.cli.output import print_fields, print_json, warn
 from celery_taskq_beat.cli.support import current_app, json_option
-from celery_taskq_beat.model import Timing
-from celery_taskq_beat.rules.slots import calendar_gap, slots_after
-from celery_taskq_beat.rules.when import seed_of
-from celery_taskq_beat.spec import CronScheduleSpec
+from celery_taskq_beat.model import Timing, values
+from celery_taskq_beat.schedules.spec import CronScheduleSpec
+from celery_taskq_beat.timing.parsing import seed_of
+from celery_taskq_beat.timing.slots import calendar_gap, slots_after
 
 
 @click.command("next")

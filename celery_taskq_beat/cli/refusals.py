@@ -9,7 +9,7 @@ import click
 
 from celery_taskq_beat.cli.support import current_app
 from celery_taskq_beat.errors import TaskqError, nearest, quoted
-from celery_taskq_beat.values import printable
+from celery_taskq_beat.model.values import printable
 
 # The mends that the API words for Python, as a shell has them.
 _SHELL_SPELLINGS = {

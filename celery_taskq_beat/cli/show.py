@@ -7,10 +7,16 @@ from typing import Any
 
 import click
 
-from celery_taskq_beat.api.explain import skip_in_words, why_not
 from celery_taskq_beat.api.handle import Backfill, ScheduleHandle
-from celery_taskq_beat.api.overview import store_time
-from celery_taskq_beat.api.wording import (
+from celery_taskq_beat.cli import views
+from celery_taskq_beat.cli.lookup import find_schedule, name_option
+from celery_taskq_beat.cli.options import SEND_OPTIONS
+from celery_taskq_beat.cli.output import print_bullets, print_fields, print_json, say
+from celery_taskq_beat.cli.support import current_app, json_option
+from celery_taskq_beat.errors import InvalidInput, UnreadablePayload
+from celery_taskq_beat.reports.overview import store_time
+from celery_taskq_beat.reports.why_not import skip_in_words, why_not
+from celery_taskq_beat.reports.wording import (
     calendar_warning,
     counted,
     local_time,
@@ -18,12 +24,6 @@ from celery_taskq_beat.api.wording import (
     relative,
     span,
 )
-from celery_taskq_beat.cli import views
-from celery_taskq_beat.cli.lookup import find_schedule, name_option
-from celery_taskq_beat.cli.options import SEND_OPTIONS
-from celery_taskq_beat.cli.output import print_bullets, print_fields, print_json, say
-from celery_taskq_beat.cli.support import current_app, json_option
-from celery_taskq_beat.errors import InvalidInput, UnreadablePayload
 
 _RECENT = 5
 _SHOWN_APART = ("name", "timezone", "catch_up", "catch_up_window", "overlap", "max_runs")

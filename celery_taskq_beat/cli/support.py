@@ -8,7 +8,7 @@ import click
 from celery import Celery
 
 from celery_taskq_beat.errors import InvalidInput, TaskqError
-from celery_taskq_beat.values import printable
+from celery_taskq_beat.model.values import printable
 
 _PROGRESS_EVERY = 1.0
 

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
-from celery_taskq_beat.api.wording import counted, schedule_label
 from celery_taskq_beat.cli.output import print_bullets, print_fields, print_json, say, warn
 from celery_taskq_beat.cli.support import Progress, current_app, json_option
 from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.importers import SOURCES
+from celery_taskq_beat.reports.wording import counted, schedule_label
 
 if TYPE_CHECKING:
     from celery_taskq_beat.importers.findings import OnProgress, Report

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from celery_taskq_beat.api.wording import local_time, relative, schedule_label, span
 from celery_taskq_beat.cli.output import Row, print_table, warn
 from celery_taskq_beat.model import Fire, Kind, Timing
-from celery_taskq_beat.options import STORED_OPTIONS
-from celery_taskq_beat.rules.when import seconds_first_hint
-from celery_taskq_beat.rules.words import describe, has_own_zone
+from celery_taskq_beat.model.options import STORED_OPTIONS
+from celery_taskq_beat.reports.wording import local_time, relative, schedule_label, span
+from celery_taskq_beat.timing.descriptions import describe, has_own_zone
+from celery_taskq_beat.timing.parsing import seconds_first_hint
 
 if TYPE_CHECKING:
     from celery_taskq_beat.api.handle import ScheduleHandle

@@ -16,9 +16,9 @@ from zoneinfo import ZoneInfo
 
 from celery import Celery
 
-from celery_taskq_beat import values
 from celery_taskq_beat.errors import InvalidInput, quoted
 from celery_taskq_beat.importers.findings import Entry, Found, require_size
+from celery_taskq_beat.model import values
 
 _SUFFIXES = (".db", ".dat", ".dir", ".bak", ".pag")
 

@@ -6,7 +6,7 @@ from celery import Celery
 
 from celery_taskq_beat.errors import InvalidInput, nearest, quoted
 from celery_taskq_beat.importers.findings import Entry, Found, read_file
-from celery_taskq_beat.rules.when import app_timezone, read_timezone, read_when
+from celery_taskq_beat.timing.parsing import app_timezone, read_timezone, read_when
 
 _MAX_SIZE = 16 * 2**20
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)\s*=\s*(.*)")

@@ -8,23 +8,21 @@ from datetime import datetime
 from functools import partial
 from typing import Any, get_args
 
-from celery_taskq_beat import values
-from celery_taskq_beat.calls import call_of, name_of
-from celery_taskq_beat.definitions import Definer
 from celery_taskq_beat.errors import InvalidInput, TaskqError, nearest, quoted
-from celery_taskq_beat.ids import fire_ids
+from celery_taskq_beat.fires.calls import call_of, name_of
 from celery_taskq_beat.importers.findings import Arrival, Cargo, Item, OnProgress, Report, read_file
-from celery_taskq_beat.model import Call, DisabledBy, Holder, Kind, Owner
-from celery_taskq_beat.options import STORED_OPTIONS
-from celery_taskq_beat.rows import Definition, OnceRow, ScheduleRow
+from celery_taskq_beat.model import Call, DisabledBy, Holder, Kind, Owner, values
+from celery_taskq_beat.model.ids import fire_ids
+from celery_taskq_beat.model.options import STORED_OPTIONS
+from celery_taskq_beat.model.rows import Definition, OnceRow, ScheduleRow
 from celery_taskq_beat.rules import edits
-from celery_taskq_beat.rules.carry import read_carry
-from celery_taskq_beat.rules.plan import due_at_of
+from celery_taskq_beat.rules.owed import due_at_of
 from celery_taskq_beat.rules.position import rezoned
-from celery_taskq_beat.rules.when import read_when
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.spec import CronScheduleSpec, as_arguments, as_payload
-from celery_taskq_beat.store.bulk import CHUNK
+from celery_taskq_beat.schedules.spec import CronScheduleSpec, Definer, as_arguments, as_payload
+from celery_taskq_beat.store.engine.bulk import CHUNK
+from celery_taskq_beat.timing.carry import read_carry
+from celery_taskq_beat.timing.parsing import read_when
 
 FORMAT = "celery-taskq-beat"
 VERSION = 1

@@ -14,7 +14,7 @@ from celery_taskq_beat.codec import Codec
 from celery_taskq_beat.errors import TaskqError
 from celery_taskq_beat.importers.document import FORMAT, ONE_OFF_FIELDS, SCHEDULE_FIELDS, VERSION
 from celery_taskq_beat.model import Call
-from celery_taskq_beat.rows import OnceRow, ScheduleRow
+from celery_taskq_beat.model.rows import OnceRow, ScheduleRow
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import actors, schedules, transfer
 

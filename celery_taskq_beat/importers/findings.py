@@ -9,10 +9,9 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
-from celery_taskq_beat import values
 from celery_taskq_beat.errors import InvalidInput, nearest, quoted
-from celery_taskq_beat.model import Holder
-from celery_taskq_beat.rows import OnceRow, ScheduleRow
+from celery_taskq_beat.model import Holder, values
+from celery_taskq_beat.model.rows import OnceRow, ScheduleRow
 
 MAX_FILE_SIZE = 2**30
 _MOST_HINTS = 20

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from celery_taskq_beat.importers.findings import Arrival, Outcome
 from celery_taskq_beat.model import Holder
-from celery_taskq_beat.rows import OnceRow, ScheduleRow
+from celery_taskq_beat.model.rows import OnceRow, ScheduleRow
 from celery_taskq_beat.rules import edits
 from celery_taskq_beat.rules.position import rule_of
 from celery_taskq_beat.rules.retiming import INTERVALS
-from celery_taskq_beat.rules.series import EPOCH
 from celery_taskq_beat.store.transfer import RECEIPT
+from celery_taskq_beat.timing.series import EPOCH
 
 _PLACE = ("anchor", "next_slot", "due_at", "local_slot", "carry")
 _CHANGED_HERE = "It differs from the source, but was changed here, and that change stands."

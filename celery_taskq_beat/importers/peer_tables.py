@@ -12,12 +12,12 @@ from celery import Celery
 from celery.schedules import crontab
 from kombu.utils.json import loads
 
-from celery_taskq_beat import values
 from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.importers.findings import Entry, Found
+from celery_taskq_beat.model import values
 from celery_taskq_beat.store import peers
-from celery_taskq_beat.store.database import Database, parse_url
-from celery_taskq_beat.store.link import Link
+from celery_taskq_beat.store.engine.database import Database, parse_url
+from celery_taskq_beat.store.engine.link import Link
 from celery_taskq_beat.store.peers import Record
 
 _KINDS = ("interval", "crontab", "solar", "clocked")

@@ -3,13 +3,8 @@
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
-from celery_taskq_beat import values
-from celery_taskq_beat.calls import call_of, check_arguments
-from celery_taskq_beat.declarations.collect import Declarations
-from celery_taskq_beat.declarations.entries import declared_name, entries_of
-from celery_taskq_beat.definitions import Definer
 from celery_taskq_beat.errors import InvalidInput, quoted
-from celery_taskq_beat.ids import fire_ids
+from celery_taskq_beat.fires.calls import call_of, check_arguments
 from celery_taskq_beat.importers.findings import (
     Arrival,
     Cargo,
@@ -20,15 +15,17 @@ from celery_taskq_beat.importers.findings import (
     Report,
     tag_of,
 )
-from celery_taskq_beat.model import Call
-from celery_taskq_beat.rows import Definition, Identity, OnceRow, ScheduleRow
+from celery_taskq_beat.model import Call, values
+from celery_taskq_beat.model.ids import fire_ids
+from celery_taskq_beat.model.rows import Definition, Identity, OnceRow, ScheduleRow
 from celery_taskq_beat.rules import edits, reconcile
-from celery_taskq_beat.rules.plan import timing_of
+from celery_taskq_beat.rules.owed import timing_of
 from celery_taskq_beat.rules.retiming import INTERVALS
-from celery_taskq_beat.rules.slots import last_slot, next_slot
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.spec import CronScheduleSpec
-from celery_taskq_beat.store.bulk import CHUNK
+from celery_taskq_beat.schedules.declarations import Declarations, declared_name, entries_of
+from celery_taskq_beat.schedules.spec import CronScheduleSpec, Definer
+from celery_taskq_beat.store.engine.bulk import CHUNK
+from celery_taskq_beat.timing.slots import last_slot, next_slot
 
 _CLEANUP = "celery.backend_cleanup"
 _ANY_INTERVAL = timedelta(days=1)  # for a timing that its bounds narrow to one instant

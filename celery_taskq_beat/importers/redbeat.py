@@ -11,11 +11,11 @@ from zoneinfo import ZoneInfo, available_timezones
 from celery import Celery
 from celery.schedules import crontab, schedule
 
-from celery_taskq_beat import values
 from celery_taskq_beat.errors import ConfigurationError, InvalidInput, StoreUnavailable, quoted
 from celery_taskq_beat.importers.findings import Entry, Found
-from celery_taskq_beat.rules.rrule_text import FREQUENCIES
-from celery_taskq_beat.store.bulk import chunks
+from celery_taskq_beat.model import values
+from celery_taskq_beat.store.engine.bulk import chunks
+from celery_taskq_beat.timing.rrule_text import FREQUENCIES
 
 _TIMEOUT = 10
 _WEEKDAYS = ("MO", "TU", "WE", "TH", "FR", "SA", "SU")

@@ -5,15 +5,15 @@ from contextlib import ExitStack, closing
 
 from celery import Celery
 
-from celery_taskq_beat.declarations.apply import require_own_store
 from celery_taskq_beat.errors import InvalidInput, nearest, quoted
 from celery_taskq_beat.importers import SOURCES, celerybeat, crontab, document, peer_tables, redbeat
 from celery_taskq_beat.importers.findings import OnProgress, Report
 from celery_taskq_beat.importers.preparing import Preparer
 from celery_taskq_beat.importers.storing import Storer
 from celery_taskq_beat.runtime import Runtime
+from celery_taskq_beat.schedules.reconciling import require_own_store
 from celery_taskq_beat.store import beats, schema
-from celery_taskq_beat.store.database import Database, parse_url
+from celery_taskq_beat.store.engine.database import Database, parse_url
 
 _READERS = {
     "django-celery-beat": peer_tables.read_django,

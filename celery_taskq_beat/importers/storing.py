@@ -4,17 +4,18 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import TypeVar
 
-from celery_taskq_beat.api.rollout import require_beats_can_read
+from celery_taskq_beat.api.editing import require_beats_can_read
 from celery_taskq_beat.errors import UnreadablePayload
-from celery_taskq_beat.ids import fire_ids
 from celery_taskq_beat.importers import merging
 from celery_taskq_beat.importers.findings import Arrival, Cargo, OnProgress, Outcome, Report, tag_of
 from celery_taskq_beat.model import Holder
-from celery_taskq_beat.rows import Identity, OnceRow, ScheduleRow
+from celery_taskq_beat.model.ids import fire_ids
+from celery_taskq_beat.model.rows import Identity, OnceRow, ScheduleRow
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.store import actors, keys, once, schedules, transfer
-from celery_taskq_beat.store.bulk import chunks
-from celery_taskq_beat.store.link import Link
+from celery_taskq_beat.store import actors, keys, schedules, transfer
+from celery_taskq_beat.store import one_offs as pending_one_offs
+from celery_taskq_beat.store.engine.bulk import chunks
+from celery_taskq_beat.store.engine.link import Link
 
 Row = TypeVar("Row", ScheduleRow, OnceRow)
 
@@ -108,12 +109,12 @@ class Storer:
                     self._report.add("schedule", *row.identity, "stale", _STALE)
             page = schedules.page(self._link, page[-1], tag=self._tag)
         run_keys = {*cargo.withdrawn, *(row.run_key for row in cargo.one_offs)}
-        entries = once.page(self._link, None, tag=self._tag)
+        entries = pending_one_offs.page(self._link, None, tag=self._tag)
         while entries:
             for entry in entries:
                 if entry.run_key not in run_keys:
                     self._report.add("one-off", entry.actor, entry.run_key, "stale", _STALE)
-            entries = once.page(self._link, entries[-1], tag=self._tag)
+            entries = pending_one_offs.page(self._link, entries[-1], tag=self._tag)
 
     def _forgotten_before(self, exported_at: datetime | None) -> datetime | None:
         """A store that is older than an export may be the very one that it was taken from."""
@@ -137,7 +138,7 @@ class Storer:
             written += [row] if outcome in ("created", "updated") else []
             self._report.add("one-off", row.actor, row.run_key, outcome, reason)
         if self._writes and written:
-            once.put(self._link, written)
+            pending_one_offs.put(self._link, written)
             issued = {
                 merging.receipt_of(row): Holder(next(self._fire_ids), row.task_id)
                 for row in written
@@ -154,7 +155,7 @@ class Storer:
                 f"The one-off {row.run_key!r} is cancelled: the source has run or disabled it."
             )
         if self._writes:
-            once.remove(self._link, [row.id for row in imported])
+            pending_one_offs.remove(self._link, [row.id for row in imported])
             held = map(merging.receipt_of, imported)
             keys.release(self._link, [(key, receipts[key].fire_id) for key in held])
 

@@ -14,12 +14,11 @@ from typing import NamedTuple
 from celery import Celery
 from kombu.exceptions import OperationalError
 
-from celery_taskq_beat import values
 from celery_taskq_beat.errors import InvalidInput, StoreError
-from celery_taskq_beat.model import Outgoing
+from celery_taskq_beat.model import Outgoing, values
 from celery_taskq_beat.publisher.broker import Setbacks
 from celery_taskq_beat.publisher.composer import Around, Composer, run_eagerly, runs_eagerly
-from celery_taskq_beat.publisher.diversion import Diversion
+from celery_taskq_beat.publisher.connection import Line
 from celery_taskq_beat.publisher.failures import (
     BrokerUnavailable,
     HeldUp,
@@ -29,9 +28,9 @@ from celery_taskq_beat.publisher.failures import (
     reason_of,
 )
 from celery_taskq_beat.publisher.first_sends import FirstSends
-from celery_taskq_beat.publisher.line import Line
 from celery_taskq_beat.publisher.overrides import Hooks, Overrides, Suppressed
 from celery_taskq_beat.publisher.recorder import Parcel, recorder_for
+from celery_taskq_beat.publisher.stand_ins import Diversion
 from celery_taskq_beat.rules.healing import Whereabouts
 
 logger = logging.getLogger(__name__)

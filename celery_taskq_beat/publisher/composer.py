@@ -8,12 +8,12 @@ from typing import Any
 from celery import Celery
 from celery.backends.rpc import RPCBackend
 
-from celery_taskq_beat import canvas, context
-from celery_taskq_beat.headers import CONTEXT, PERIODIC_NAME, headers_of
+from celery_taskq_beat.fires import canvas, context
 from celery_taskq_beat.model import Call, Outgoing
-from celery_taskq_beat.publisher.diversion import Diversion
+from celery_taskq_beat.model.headers import CONTEXT, PERIODIC_NAME, headers_of
 from celery_taskq_beat.publisher.recorder import Parcel, Recorder
 from celery_taskq_beat.publisher.shortcut import Shortcuts
+from celery_taskq_beat.publisher.stand_ins import Diversion
 
 Around = Callable[[Outgoing, dict[str, Any]], AbstractContextManager[Any]]
 

@@ -7,7 +7,7 @@ from kombu import Connection
 from kombu.exceptions import EncodeError
 
 from celery_taskq_beat.errors import InternalError, TaskqError
-from celery_taskq_beat.values import printable
+from celery_taskq_beat.model.values import printable
 
 _CREDENTIALS = re.compile(r"(://[^:/\s]*:)\S+@")
 _QUOTABLE = ("celery.", "kombu.", "celery_taskq_beat.publisher.")

@@ -13,7 +13,7 @@ from celery_taskq_beat.errors import InvalidInput, UnreadablePayload
 from celery_taskq_beat.model import Call, Outgoing
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import first_sends
-from celery_taskq_beat.store.database import Database
+from celery_taskq_beat.store.engine.database import Database
 
 # How far a fire has come. A `Call` holds the result, in a form that only the composer reads.
 FirstSend = Literal["untouched", "interrupted"] | Call

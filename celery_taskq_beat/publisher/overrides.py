@@ -13,8 +13,8 @@ from celery import Celery, Task
 from celery.app import task as celery_task
 
 from celery_taskq_beat.codec.marks import members
-from celery_taskq_beat.headers import COPY, FIRE
 from celery_taskq_beat.model import Call, Outgoing
+from celery_taskq_beat.model.headers import COPY, FIRE
 from celery_taskq_beat.publisher import task_locks
 from celery_taskq_beat.publisher.composer import Composer, apply, options_of
 from celery_taskq_beat.publisher.failures import BrokerUnavailable, HeldUp, reason_of

@@ -10,11 +10,11 @@ from amqp.method_framing import frame_writer
 from amqp.serialization import dumps
 from kombu import Connection
 
+from celery_taskq_beat.model.values import printable
 from celery_taskq_beat.publisher.broker import SUSPECT_COPY, TIMEOUT, UNROUTABLE, Broker, Setbacks
 from celery_taskq_beat.publisher.failures import HungUp, malformed, reason_of
 from celery_taskq_beat.publisher.recorder import Parcel
 from celery_taskq_beat.rules.healing import Whereabouts
-from celery_taskq_beat.values import printable
 
 _SURELY_SMALL = 4096  # bytes
 _METHOD_FRAME = 1

@@ -12,12 +12,12 @@ from kombu import Connection, Producer
 from kombu.pidbox import Mailbox
 from kombu.utils.json import loads
 
-from celery_taskq_beat.headers import COPY, FIRE
+from celery_taskq_beat.model.headers import COPY, FIRE
+from celery_taskq_beat.model.values import printable
 from celery_taskq_beat.publisher.broker import MALFORMED, UNROUTABLE, Broker, Setbacks
 from celery_taskq_beat.publisher.failures import malformed
 from celery_taskq_beat.publisher.recorder import Parcel
 from celery_taskq_beat.rules.healing import Copy, Whereabouts
-from celery_taskq_beat.values import printable
 
 _PROBE_KEY = "_taskq.probe"
 # A connection's receipts are the bits of one key: one is set before each flush, and one after it.

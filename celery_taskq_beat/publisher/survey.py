@@ -12,7 +12,7 @@ from amqp.exceptions import ChannelError, NotFound
 from celery import Celery
 
 from celery_taskq_beat.publisher.broker import Broker, redis_timeouts
-from celery_taskq_beat.publisher.line import Line
+from celery_taskq_beat.publisher.connection import Line
 from celery_taskq_beat.publisher.rabbitmq import RabbitBroker
 from celery_taskq_beat.publisher.redis import RedisBroker
 from celery_taskq_beat.rules.healing import Copy, Survey

@@ -8,8 +8,8 @@ from datetime import datetime
 from typing import Any, Literal, NamedTuple
 from uuid import NAMESPACE_OID, uuid5
 
-from celery_taskq_beat.headers import COPY, FIRE
-from celery_taskq_beat.values import MAX_COUNT
+from celery_taskq_beat.model.headers import COPY, FIRE
+from celery_taskq_beat.model.values import MAX_COUNT
 
 # Names the one task that the other headers are meant for, as tasks may hand theirs to children.
 BINDING = "taskq_task"

@@ -4,10 +4,8 @@ from collections.abc import Iterator
 from datetime import datetime, timedelta
 from itertools import islice, takewhile
 
-from celery_taskq_beat.rows import ScheduleRow
-from celery_taskq_beat.rules.calendars import calendars_in
-from celery_taskq_beat.rules.exclusions import parse_exclusion
-from celery_taskq_beat.rules.plan import timing_of
+from celery_taskq_beat.model.rows import ScheduleRow
+from celery_taskq_beat.rules.owed import timing_of
 from celery_taskq_beat.rules.position import (
     INSTANT,
     at_wall_time,
@@ -16,9 +14,11 @@ from celery_taskq_beat.rules.position import (
     slot_from,
     zone_of,
 )
-from celery_taskq_beat.rules.series import day_of
-from celery_taskq_beat.rules.slots import last_slot, next_slot, slots_after
-from celery_taskq_beat.rules.zones import zone_named
+from celery_taskq_beat.timing.calendars import calendars_in
+from celery_taskq_beat.timing.exclusions import parse_exclusion
+from celery_taskq_beat.timing.series import day_of
+from celery_taskq_beat.timing.slots import last_slot, next_slot, slots_after
+from celery_taskq_beat.timing.zones import zone_named
 
 _REACH = timedelta(days=31)  # how far from an edit a slot is followed as it rolls
 _MOST_FOLLOWED = 5000

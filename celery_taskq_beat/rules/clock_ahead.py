@@ -6,13 +6,13 @@ from datetime import datetime, timedelta
 
 from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.model import Skip
-from celery_taskq_beat.rows import ScheduleRow
-from celery_taskq_beat.rules.carry import MOST_CARRIED, Carry, Span
-from celery_taskq_beat.rules.catch_up import count_from
+from celery_taskq_beat.model.rows import ScheduleRow
 from celery_taskq_beat.rules.edits import resumed
+from celery_taskq_beat.rules.owed import count_from
 from celery_taskq_beat.rules.position import carry_of, placed, position_of, rule_of
 from celery_taskq_beat.rules.retiming import WIDEST_MOVE, with_record
-from celery_taskq_beat.rules.slots import next_slot
+from celery_taskq_beat.timing.carry import MOST_CARRIED, Carry, Span
+from celery_taskq_beat.timing.slots import next_slot
 
 # After a smaller step back, waiting for the clock to catch up costs no more than being on time.
 SMALL_STEP = timedelta(minutes=1)

@@ -10,10 +10,8 @@ from typing import Any
 
 from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.model import DisabledBy, SkipReason
-from celery_taskq_beat.rows import Definition, ScheduleRow
-from celery_taskq_beat.rules.carry import MOST_CARRIED
-from celery_taskq_beat.rules.catch_up import count_from
-from celery_taskq_beat.rules.plan import due_at_of, timing_of
+from celery_taskq_beat.model.rows import Definition, ScheduleRow
+from celery_taskq_beat.rules.owed import count_from, due_at_of, timing_of
 from celery_taskq_beat.rules.position import (
     carry_of,
     is_spent,
@@ -24,7 +22,8 @@ from celery_taskq_beat.rules.position import (
     slot_from,
 )
 from celery_taskq_beat.rules.retiming import ANCHORED, retimed, with_record
-from celery_taskq_beat.rules.slots import next_slot
+from celery_taskq_beat.timing.carry import MOST_CARRIED
+from celery_taskq_beat.timing.slots import next_slot
 
 _NO_STRIKES: dict[str, Any] = {"consecutive_failures": 0, "last_fire_error": None}
 

@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 from typing import Literal, NamedTuple
 
 from celery_taskq_beat.model import Call
-from celery_taskq_beat.rules.runs import safely_within
+from celery_taskq_beat.rules.starting import safely_within
 
 # Workers report, and beats look at the broker, once a round. The other periods count rounds.
 ROUND = timedelta(seconds=5)

@@ -10,16 +10,16 @@ from functools import lru_cache
 
 from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.model import Kind, Timing
-from celery_taskq_beat.rows import ScheduleRow
-from celery_taskq_beat.rules.carry import Carry, read_carry
-from celery_taskq_beat.rules.cron import parse_cron
-from celery_taskq_beat.rules.intervals import step_micros
-from celery_taskq_beat.rules.plan import ON_TIME, due_at_of, timing_of
-from celery_taskq_beat.rules.recurrence import pattern_of
-from celery_taskq_beat.rules.rrule_text import parse_rule
-from celery_taskq_beat.rules.series import DAY, EPOCH, MICRO, moment_of, wall_of
-from celery_taskq_beat.rules.slots import last_slot, next_slot
-from celery_taskq_beat.rules.zones import second_at, zone_named
+from celery_taskq_beat.model.rows import ScheduleRow
+from celery_taskq_beat.rules.owed import ON_TIME, due_at_of, timing_of
+from celery_taskq_beat.timing.carry import Carry, read_carry
+from celery_taskq_beat.timing.cron import parse_cron
+from celery_taskq_beat.timing.intervals import step_micros
+from celery_taskq_beat.timing.rrule import pattern_of
+from celery_taskq_beat.timing.rrule_text import parse_rule
+from celery_taskq_beat.timing.series import DAY, EPOCH, MICRO, moment_of, wall_of
+from celery_taskq_beat.timing.slots import last_slot, next_slot
+from celery_taskq_beat.timing.zones import second_at, zone_named
 
 INSTANT = timedelta.resolution
 _USUAL_SHIFT = timedelta(hours=2)  # the most by which daylight saving moves a zone's clocks

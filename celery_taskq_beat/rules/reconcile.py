@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, Protocol
 
 from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.model import Owner
-from celery_taskq_beat.rows import Definition, Identity, ScheduleRow
+from celery_taskq_beat.model.rows import Definition, Identity, ScheduleRow
 from celery_taskq_beat.rules import edits
-from celery_taskq_beat.rules.calendars import calendars_in
+from celery_taskq_beat.timing.calendars import calendars_in
 
 
 class Declaration(NamedTuple):

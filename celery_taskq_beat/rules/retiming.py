@@ -8,11 +8,9 @@ from typing import NamedTuple
 
 from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.model import Skip, SkipReason, Timing
-from celery_taskq_beat.rows import ScheduleRow
+from celery_taskq_beat.model.rows import ScheduleRow
 from celery_taskq_beat.rules.calendar_changes import rolled_elsewhere
-from celery_taskq_beat.rules.carry import MOST_CARRIED, Carry
-from celery_taskq_beat.rules.catch_up import count_from
-from celery_taskq_beat.rules.plan import timing_of
+from celery_taskq_beat.rules.owed import count_from, timing_of
 from celery_taskq_beat.rules.position import (
     INSTANT,
     at_wall_time,
@@ -26,10 +24,11 @@ from celery_taskq_beat.rules.position import (
     wall_zone,
     zone_of,
 )
-from celery_taskq_beat.rules.rrule_text import parse_rule
-from celery_taskq_beat.rules.series import DAY, EPOCH, wall_of
-from celery_taskq_beat.rules.slots import last_slot, next_slot, slots_after
-from celery_taskq_beat.rules.zones import zone_named
+from celery_taskq_beat.timing.carry import MOST_CARRIED, Carry
+from celery_taskq_beat.timing.rrule_text import parse_rule
+from celery_taskq_beat.timing.series import DAY, EPOCH, wall_of
+from celery_taskq_beat.timing.slots import last_slot, next_slot, slots_after
+from celery_taskq_beat.timing.zones import zone_named
 
 INTERVALS = ("interval", "relative")
 ANCHORED = (*INTERVALS, "rrule", "local")

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from sqlalchemy import exists, or_, select, true
 
-from celery_taskq_beat.store.bulk import insert_rows
-from celery_taskq_beat.store.link import Link
-from celery_taskq_beat.store.queries import delete_among
+from celery_taskq_beat.store.engine.bulk import insert_rows
+from celery_taskq_beat.store.engine.link import Link
+from celery_taskq_beat.store.engine.queries import delete_among
 from celery_taskq_beat.store.tables import backfills, schedules
 
 _INSERT = backfills.insert()

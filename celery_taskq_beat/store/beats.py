@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sqlalchemy import Executable, exists, or_, select
 
 from celery_taskq_beat.model import BEAT_LEASE
-from celery_taskq_beat.store.link import Link
+from celery_taskq_beat.store.engine.link import Link
 from celery_taskq_beat.store.schema import HEAD
 from celery_taskq_beat.store.tables import beats, fingerprints, store
 

@@ -6,9 +6,9 @@ from datetime import datetime, timedelta
 from sqlalchemy import Executable, bindparam, select
 
 from celery_taskq_beat.rules.healing import Consumer
-from celery_taskq_beat.store.bulk import chunks
-from celery_taskq_beat.store.dialects import by_index
-from celery_taskq_beat.store.link import Link
+from celery_taskq_beat.store.engine.bulk import chunks
+from celery_taskq_beat.store.engine.dialects import by_index
+from celery_taskq_beat.store.engine.link import Link
 from celery_taskq_beat.store.tables import consumers, fires
 
 _KEPT = timedelta(days=1)

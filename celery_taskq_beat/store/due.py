@@ -8,13 +8,13 @@ from typing import Any, Literal, NamedTuple
 from sqlalchemy import Executable, Select, Table, and_, bindparam, null, or_, select
 
 from celery_taskq_beat.model import SEND_LEASE
-from celery_taskq_beat.rows import OnceRow, Progress, ScheduleRow
+from celery_taskq_beat.model.rows import OnceRow, Progress, ScheduleRow
 from celery_taskq_beat.store import quarantine
-from celery_taskq_beat.store.bulk import update_rows
-from celery_taskq_beat.store.dialects import by_index
-from celery_taskq_beat.store.link import Link
-from celery_taskq_beat.store.load import has_blocking_fire
-from celery_taskq_beat.store.queries import (
+from celery_taskq_beat.store.blocking import has_blocking_fire
+from celery_taskq_beat.store.engine.bulk import update_rows
+from celery_taskq_beat.store.engine.dialects import by_index
+from celery_taskq_beat.store.engine.link import Link
+from celery_taskq_beat.store.engine.queries import (
     delete_among,
     light_payload,
     rows_among,

@@ -8,19 +8,16 @@ from typing import Any
 from sqlalchemy import Executable, Update, bindparam, func, or_, select
 
 from celery_taskq_beat.model import SEND_LEASE, FireState, NewFire
+from celery_taskq_beat.model.values import MAX_NAME_LENGTH
 from celery_taskq_beat.rules.healing import Whereabouts
 from celery_taskq_beat.rules.life_cycle import Transition
-from celery_taskq_beat.store.bulk import chunks, compress_quickly, insert_rows, update_rows
-from celery_taskq_beat.store.dialects import by_index
-from celery_taskq_beat.store.link import Link
-from celery_taskq_beat.store.load import unindexed_state
-from celery_taskq_beat.store.queries import (
-    light_payload,
-    with_heavy_payloads,
-)
+from celery_taskq_beat.store.blocking import unindexed_state
+from celery_taskq_beat.store.engine.bulk import chunks, compress_quickly, insert_rows, update_rows
+from celery_taskq_beat.store.engine.dialects import by_index
+from celery_taskq_beat.store.engine.link import Link
+from celery_taskq_beat.store.engine.queries import light_payload, with_heavy_payloads
 from celery_taskq_beat.store.tables import fires
 from celery_taskq_beat.store.transitions import is_in, move
-from celery_taskq_beat.values import MAX_NAME_LENGTH
 
 _INSERT = fires.insert()
 _PLACE: dict[str, Any] = {"route": bindparam("new_route"), "receipt": bindparam("new_receipt")}

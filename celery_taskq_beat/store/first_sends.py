@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from sqlalchemy import Executable, bindparam, select
 
-from celery_taskq_beat.store.link import Link
-from celery_taskq_beat.store.queries import rows_among
+from celery_taskq_beat.store.engine.link import Link
+from celery_taskq_beat.store.engine.queries import rows_among
 from celery_taskq_beat.store.tables import fires
 
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import and_, select
 
-from celery_taskq_beat.ids import id_floor
 from celery_taskq_beat.model import Fire, FireState, Skip, Source
-from celery_taskq_beat.store.bulk import insert_rows
-from celery_taskq_beat.store.link import Link
-from celery_taskq_beat.store.queries import exceeds, has_tag
+from celery_taskq_beat.model.ids import id_floor
+from celery_taskq_beat.store.engine.bulk import insert_rows
+from celery_taskq_beat.store.engine.link import Link
+from celery_taskq_beat.store.engine.queries import exceeds, has_tag
 from celery_taskq_beat.store.tables import fires, skips
 
 FIRE_COLUMNS = tuple(fires.c[field.name] for field in fields(Fire))

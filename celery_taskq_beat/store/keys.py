@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from sqlalchemy import Executable, Insert, exists, select
 
 from celery_taskq_beat.model import RESENDABLE, Holder, NewFire
-from celery_taskq_beat.store.bulk import chunks, insert_rows
-from celery_taskq_beat.store.link import Link
-from celery_taskq_beat.store.queries import rows_among
+from celery_taskq_beat.store.engine.bulk import chunks, insert_rows
+from celery_taskq_beat.store.engine.link import Link
+from celery_taskq_beat.store.engine.queries import rows_among
 from celery_taskq_beat.store.tables import fires, keys
 
 given_up = exists().where(fires.c.id == keys.c.fire_id, fires.c.state.in_(RESENDABLE))

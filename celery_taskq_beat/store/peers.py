@@ -6,11 +6,11 @@ from typing import Any
 
 from sqlalchemy import exc, literal_column, select, table, text
 
-from celery_taskq_beat import values
 from celery_taskq_beat.errors import InvalidInput, StoreDamaged, StoreUnavailable
-from celery_taskq_beat.store import borrowed
-from celery_taskq_beat.store.database import Database
-from celery_taskq_beat.store.link import Link
+from celery_taskq_beat.model import values
+from celery_taskq_beat.store.engine import borrowed
+from celery_taskq_beat.store.engine.database import Database
+from celery_taskq_beat.store.engine.link import Link
 
 Record = Mapping[Any, Any]
 

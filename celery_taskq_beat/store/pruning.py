@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from sqlalchemy import Executable, and_, bindparam, exists, or_, select, true
 
-from celery_taskq_beat.ids import id_floor
 from celery_taskq_beat.model import RESENDABLE, UNFINISHED
+from celery_taskq_beat.model.ids import id_floor
 from celery_taskq_beat.store import keys, runs
-from celery_taskq_beat.store.link import Link
-from celery_taskq_beat.store.queries import delete_among
+from celery_taskq_beat.store.engine.link import Link
+from celery_taskq_beat.store.engine.queries import delete_among
 from celery_taskq_beat.store.tables import fires, schedules, skips
 
 STEP = 1000

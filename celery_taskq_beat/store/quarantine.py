@@ -11,7 +11,7 @@ from sqlalchemy import String, Table, cast, select
 from sqlalchemy.exc import DataError
 
 from celery_taskq_beat.store.columns import Instant
-from celery_taskq_beat.store.link import Link
+from celery_taskq_beat.store.engine.link import Link
 from celery_taskq_beat.store.tables import once, schedules
 
 logger = logging.getLogger(__name__)

@@ -21,15 +21,13 @@ from sqlalchemy import (
 )
 
 from celery_taskq_beat.model import DisabledBy, ScheduleState
-from celery_taskq_beat.rows import Definition, Identity, ScheduleRow
-from celery_taskq_beat.rules.calendars import PREFIX
+from celery_taskq_beat.model.rows import Definition, Identity, ScheduleRow
 from celery_taskq_beat.store import history
-from celery_taskq_beat.store.arrays import array_for
-from celery_taskq_beat.store.bulk import CHUNK, chunks, insert_rows, update_rows
-from celery_taskq_beat.store.dialects import by_index
-from celery_taskq_beat.store.link import Link
-from celery_taskq_beat.store.quarantine import LOADING_ERRORS
-from celery_taskq_beat.store.queries import (
+from celery_taskq_beat.store.engine.arrays import array_for
+from celery_taskq_beat.store.engine.bulk import CHUNK, chunks, insert_rows, update_rows
+from celery_taskq_beat.store.engine.dialects import by_index
+from celery_taskq_beat.store.engine.link import Link
+from celery_taskq_beat.store.engine.queries import (
     delete_among,
     has_tag,
     light_payload,
@@ -37,7 +35,9 @@ from celery_taskq_beat.store.queries import (
     rows_among,
     with_heavy_payloads,
 )
+from celery_taskq_beat.store.quarantine import LOADING_ERRORS
 from celery_taskq_beat.store.tables import backfills, schedules
+from celery_taskq_beat.timing.calendars import PREFIX
 
 COLUMNS = tuple(name for name in ScheduleRow._fields if name in schedules.c)
 _WRITTEN = tuple(name for name in COLUMNS if name != "id")

@@ -11,8 +11,8 @@ from sqlalchemy import column, select, table, text
 from sqlalchemy.schema import CreateSchema
 
 from celery_taskq_beat.errors import StoreNotReady, StoreUnavailable
-from celery_taskq_beat.store.database import Database
-from celery_taskq_beat.store.link import Link
+from celery_taskq_beat.store.engine.database import Database
+from celery_taskq_beat.store.engine.link import Link
 from celery_taskq_beat.store.tables import store
 
 if TYPE_CHECKING:

@@ -6,12 +6,12 @@ from datetime import datetime
 from sqlalchemy import Executable, Insert, func, select
 
 from celery_taskq_beat.model import Holder
-from celery_taskq_beat.rows import Identity, OnceRow, ScheduleRow
+from celery_taskq_beat.model.rows import Identity, OnceRow, ScheduleRow
 from celery_taskq_beat.store import schedules, tables
-from celery_taskq_beat.store.bulk import CHUNK, insert_rows, update_rows
+from celery_taskq_beat.store.engine.bulk import CHUNK, insert_rows, update_rows
+from celery_taskq_beat.store.engine.link import Link
+from celery_taskq_beat.store.engine.queries import light_payload, rows_among, with_heavy_payloads
 from celery_taskq_beat.store.keys import given_up
-from celery_taskq_beat.store.link import Link
-from celery_taskq_beat.store.queries import light_payload, rows_among, with_heavy_payloads
 from celery_taskq_beat.store.tables import backfills, fingerprints, fires, keys, once
 
 # An import takes a key with this prefix for each one-off, so that none is imported twice.

@@ -9,10 +9,10 @@ from sqlalchemy import ColumnElement, Executable, Select, Update, and_, bindpara
 from celery_taskq_beat.model import SEND_LEASE, FireState
 from celery_taskq_beat.rules.healing import Unstarted
 from celery_taskq_beat.rules.life_cycle import Transition
-from celery_taskq_beat.store.bulk import CHUNK, chunks, update_rows
-from celery_taskq_beat.store.dialects import by_index
-from celery_taskq_beat.store.link import Link
-from celery_taskq_beat.store.queries import rows_among
+from celery_taskq_beat.store.engine.bulk import CHUNK, chunks, update_rows
+from celery_taskq_beat.store.engine.dialects import by_index
+from celery_taskq_beat.store.engine.link import Link
+from celery_taskq_beat.store.engine.queries import rows_among
 from celery_taskq_beat.store.tables import fires
 from celery_taskq_beat.store.transitions import constant, is_in, move
 

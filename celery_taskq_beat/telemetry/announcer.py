@@ -6,9 +6,9 @@ from datetime import datetime
 from typing import Any
 
 from celery_taskq_beat import signals
-from celery_taskq_beat.events import Event, EventName, Report, about_fire
 from celery_taskq_beat.model import NewFire
-from celery_taskq_beat.values import printable
+from celery_taskq_beat.model.events import Event, EventName, Report, about_fire
+from celery_taskq_beat.model.values import printable
 
 logger = logging.getLogger("celery_taskq_beat")
 

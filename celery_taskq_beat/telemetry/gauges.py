@@ -12,9 +12,10 @@ from weakref import WeakKeyDictionary
 from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
 
 from celery_taskq_beat.errors import StoreError
-from celery_taskq_beat.store import beats, gauges
-from celery_taskq_beat.store.database import Database
-from celery_taskq_beat.store.link import Link
+from celery_taskq_beat.store import beats
+from celery_taskq_beat.store.engine.database import Database
+from celery_taskq_beat.store.engine.link import Link
+from celery_taskq_beat.store.reports import gauges
 from celery_taskq_beat.telemetry.providers import SCOPE
 
 logger = logging.getLogger(__name__)

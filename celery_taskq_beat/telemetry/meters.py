@@ -4,8 +4,8 @@ from collections import Counter
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from celery_taskq_beat.events import Event, Report
-from celery_taskq_beat.rules.outcome import SUPPRESSIONS
+from celery_taskq_beat.model.events import Event, Report
+from celery_taskq_beat.rules.claims import SUPPRESSIONS
 from celery_taskq_beat.telemetry.providers import SCOPE
 
 if TYPE_CHECKING:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from celery_taskq_beat.events import Report
 from celery_taskq_beat.model import Outgoing
+from celery_taskq_beat.model.events import Report
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.telemetry import providers
 from celery_taskq_beat.telemetry.announcer import announce

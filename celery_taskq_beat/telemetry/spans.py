@@ -6,8 +6,8 @@ from typing import Any
 
 from opentelemetry import context, propagate, trace
 
-from celery_taskq_beat.events import Report
 from celery_taskq_beat.model import Outgoing
+from celery_taskq_beat.model.events import Report
 from celery_taskq_beat.telemetry.providers import SCOPE
 
 

@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
-from celery_taskq_beat import admission
 from celery_taskq_beat.errors import StoreError, StoreNotReady
-from celery_taskq_beat.rules import runs as rules
+from celery_taskq_beat.fires import admission
+from celery_taskq_beat.model.values import MAX_NAME_LENGTH
+from celery_taskq_beat.rules import starting as rules
 from celery_taskq_beat.rules.attempts import Attempt, Entry, Outcome, route_in
-from celery_taskq_beat.rules.runs import READMIT, RUN, UNRECORDED, Case, Verdict
+from celery_taskq_beat.rules.starting import READMIT, RUN, UNRECORDED, Case, Verdict
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.store import actors, run_batches, run_claims, run_rivals, runs
-from celery_taskq_beat.store.link import Link
-from celery_taskq_beat.values import MAX_NAME_LENGTH
+from celery_taskq_beat.store import actors, blocking, runs
+from celery_taskq_beat.store.engine.link import Link
 from celery_taskq_beat.worker.presence import Presence
 
 TIMEOUT_SECONDS = 2
@@ -37,7 +37,7 @@ class Guard:
             yield from ((entry, UNRECORDED) for entry in entries)
             return
         with self.database.connect() as link:
-            done = run_batches.apply(link, entries, self.name, self._pending_timeout)
+            done = runs.apply(link, entries, self.name, self._pending_timeout)
         yield from ((entry, RUN) for entry in entries if entry.attempt.token in done)
         for entry in entries:
             if entry.attempt.token not in done:
@@ -89,7 +89,7 @@ class Guard:
 
     def _decide(self, attempt: Attempt, outcome: Outcome | None) -> Verdict:
         with self.database.transaction() as link:
-            if not (case := run_claims.examine(link, attempt)):
+            if not (case := runs.examine(link, attempt)):
                 return UNRECORDED
             if not (is_broadcast := rules.is_broadcast(attempt, case.own)):
                 if outcome:
@@ -109,32 +109,32 @@ class Guard:
         """Admission's locks come before the fire's, hence a new transaction."""
         is_singleton = admission.policy_of(self.runtime.app, seen.actor).singleton
         with self.database.transaction() as link:
-            is_exclusive = run_rivals.lock_schedule(link, seen.schedule_id) != "allow"
+            is_exclusive = blocking.lock_schedule(link, seen.schedule_id) != "allow"
             if is_singleton or is_exclusive:  # A deleted schedule has no row to lock.
                 actors.lock(link, [seen.actor])
-            if not (case := run_claims.examine(link, attempt)):
+            if not (case := runs.examine(link, attempt)):
                 return UNRECORDED
             if rules.is_broadcast(attempt, case.own):
                 return rules.ALIVE  # It goes aside when it is offered again.
             if (verdict := self._judge(attempt, case)) == READMIT:
-                has_rival = run_rivals.has_started(
+                has_rival = blocking.has_started(
                     link,
                     attempt.fire_id,
                     case.schedule_id if is_exclusive else None,
                     case.actor if is_singleton else None,
                     self._pending_timeout,
                 )
-                key_is_taken = run_rivals.for_key(link, attempt.fire_id, case.idempotency_key)
+                key_is_taken = blocking.for_key(link, attempt.fire_id, case.idempotency_key)
                 verdict = rules.readmit(case, has_rival=has_rival, key_is_taken=key_is_taken)
             return self._enact(link, attempt, case, verdict)
 
     def _enact(self, link: Link, attempt: Attempt, case: Case, verdict: Verdict) -> Verdict:
         if verdict == RUN:
-            run_claims.begin(link, attempt, case, self.name, self._pending_timeout, case.now)
+            runs.begin(link, attempt, case, self.name, self._pending_timeout, case.now)
         elif verdict == rules.BEHIND:
-            run_claims.hold_back(link, attempt, case)
+            runs.hold_back(link, attempt, case)
         elif verdict.action == "revoke":
-            run_claims.revoke(link, attempt, case, verdict.reason)
+            runs.revoke(link, attempt, case, verdict.reason)
         return verdict
 
     def _record(self, link: Link, attempt: Attempt, case: Case, outcome: Outcome) -> Verdict:
@@ -145,7 +145,7 @@ class Guard:
         if not (case.own and case.own.attempt == attempt.token):
             if outcome.ending == "unused":
                 return rules.FINISHED
-            run_claims.begin(link, attempt, case, self.name, timeout, outcome.started_at)
-            case = run_claims.examine(link, attempt) or case
-        run_claims.end(link, attempt, case, outcome, timeout)
+            runs.begin(link, attempt, case, self.name, timeout, outcome.started_at)
+            case = runs.examine(link, attempt) or case
+        runs.end(link, attempt, case, outcome, timeout)
         return RUN

@@ -9,12 +9,12 @@ from celery.exceptions import NotRegistered
 from celery.result import allow_join_result
 from celery.signals import task_retry
 
-from celery_taskq_beat import canvas
-from celery_taskq_beat.headers import headers_of
+from celery_taskq_beat.fires import canvas
 from celery_taskq_beat.model import Outgoing
+from celery_taskq_beat.model.headers import headers_of
 from celery_taskq_beat.rules.attempts import attempt_of, binding
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.worker import lineage
+from celery_taskq_beat.worker import follow_ups
 from celery_taskq_beat.worker.guard import Guard
 from celery_taskq_beat.worker.outcomes import outcome_of
 
@@ -81,7 +81,7 @@ def _run_task(guard: Guard, signature: Signature) -> Any:
     try:
         if signature.task not in guard.runtime.app.tasks:
             raise NotRegistered(signature.task)
-        lineage.follow(signature.type)
+        follow_ups.follow(signature.type)
         result = signature.apply(throw=False)
         raised = None if result.successful() else result.result
     except Exception as error:

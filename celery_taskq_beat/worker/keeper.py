@@ -15,9 +15,9 @@ from typing import Any
 
 from celery_taskq_beat.errors import StoreError
 from celery_taskq_beat.model import RUN_LEASE, RUN_RENEWAL
+from celery_taskq_beat.model.values import printable
 from celery_taskq_beat.rules.attempts import Attempt, Entry, Outcome
-from celery_taskq_beat.rules.runs import UNANSWERED, UNRECORDED, Verdict
-from celery_taskq_beat.values import printable
+from celery_taskq_beat.rules.starting import UNANSWERED, UNRECORDED, Verdict
 from celery_taskq_beat.worker.guard import Guard
 from celery_taskq_beat.worker.presence import Presence
 

@@ -4,9 +4,9 @@ from datetime import datetime, timedelta
 
 from celery.exceptions import Ignore, MaxRetriesExceededError, Retry, WorkerLostError
 
+from celery_taskq_beat.model.values import printable
 from celery_taskq_beat.rules.attempts import Outcome
 from celery_taskq_beat.settings import Settings
-from celery_taskq_beat.values import printable
 
 _MESSAGE_LENGTH = 500
 

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 
 from celery_taskq_beat.rules import healing
 from celery_taskq_beat.store import consumers
-from celery_taskq_beat.store.database import Database
+from celery_taskq_beat.store.engine.database import Database
 
 
 class _Stock(NamedTuple):

@@ -9,7 +9,7 @@ from celery import chord
 
 from celery_taskq_beat.model import RUN_LEASE
 from celery_taskq_beat.store import runs
-from celery_taskq_beat.store.database import Database, parse_url
+from celery_taskq_beat.store.engine.database import Database, parse_url
 from tests.support.databases import execute, migrate
 from tests.support.marks import on_postgresql, on_rabbitmq, on_redis, on_sqlite
 from tests.support.waiting import wait_until

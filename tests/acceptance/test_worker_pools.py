@@ -7,7 +7,7 @@ from uuid import uuid4
 import pytest
 from celery import chain, chord, group
 
-from celery_taskq_beat.store import replacing
+from celery_taskq_beat.store import blocking
 from tests.support.fires import SLOT, new_fire
 from tests.support.marks import needs_celery
 from tests.support.waiting import wait_until
@@ -99,7 +99,7 @@ class AnyPool:
         what = chain(site.s("add"), site.s("add")) if is_canvas else "add"
         fire = site.add(what, source="schedule", schedule_id=77)
         with site.database.connect() as link:
-            replacing.revoke(link, [fire.id])
+            blocking.revoke(link, [fire.id])
         site.wait_for_result(site.send(fire), "REVOKED")
         assert (site.runs_of(fire), site.row(fire).state) == ([], "revoked")
 

@@ -9,7 +9,7 @@ import pytest
 from kombu import Exchange, Queue
 from sqlalchemy import create_engine, text
 
-from celery_taskq_beat.store.database import parse_url
+from celery_taskq_beat.store.engine.database import parse_url
 from tests.support import services
 from tests.support.databases import execute
 from tests.support.marks import needs_celery, on_postgresql, on_rabbitmq, on_redis

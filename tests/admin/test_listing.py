@@ -12,8 +12,8 @@ from celery_taskq_beat import (
     create_schedules,
     schedule_many,
 )
-from celery_taskq_beat.api import overview
-from celery_taskq_beat.api.forecast import forecast
+from celery_taskq_beat.reports import overview
+from celery_taskq_beat.reports.forecast import forecast
 from celery_taskq_beat.store import tables
 from tests.admin.client import on_every_database
 from tests.support.databases import execute

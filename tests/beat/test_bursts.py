@@ -65,7 +65,9 @@ def test_a_stop_in_a_burst_sees_every_claimed_batch_through(running, broker):
 
 
 def test_rows_read_ahead_fire_as_they_are_at_their_time(app, running, broker, monkeypatch):
-    monkeypatch.setattr("celery_taskq_beat.beat.lanes.LEAD", 5)  # so that a slow machine has time
+    monkeypatch.setattr(
+        "celery_taskq_beat.beat.due_work.LEAD", 5
+    )  # so that a slow machine has time
     moment = datetime.now(UTC) + timedelta(seconds=3)
     schedule_many(OneOff("note", ["old"], run_at=moment, run_key=key) for key in "abc")
     with statements(app) as seen:

@@ -8,8 +8,8 @@ import pytest
 
 from celery_taskq_beat import InvalidInput, create_schedule, cron, get_schedule
 from celery_taskq_beat.beat import starting
-from celery_taskq_beat.rules import calendars
 from celery_taskq_beat.store.tables import beats
+from celery_taskq_beat.timing import calendars
 from tests.support.manual import run_sql
 from tests.support.marks import on_sqlite
 

@@ -7,9 +7,9 @@ import pytest
 from celery.schedules import solar
 
 from celery_taskq_beat import Actor, create_schedule, list_fires, schedule_once
-from celery_taskq_beat.api.explain import why_not
-from celery_taskq_beat.api.status import status
 from celery_taskq_beat.beat import timekeeping
+from celery_taskq_beat.reports.health import status
+from celery_taskq_beat.reports.why_not import why_not
 from celery_taskq_beat.store.tables import fires, schedules
 from tests.support.manual import START, at, names, run_sql, slots, statements
 from tests.support.marks import on_sqlite

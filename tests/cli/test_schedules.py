@@ -11,7 +11,7 @@ from celery_taskq_beat import (
     get_schedule,
     list_schedules,
 )
-from celery_taskq_beat.options import OPTIONS
+from celery_taskq_beat.model.options import OPTIONS
 
 CHARGE = "billing.charge"
 DECLARED = {"nightly": {"task": CHARGE, "schedule": "0 3 * * *", "tags": ["eu"]}}

@@ -9,11 +9,12 @@ from celery_taskq_beat import (
     schedule_once,
     set_limit,
 )
-from celery_taskq_beat.api.status import status
-from celery_taskq_beat.liveness import Pulse
+from celery_taskq_beat.beat.liveness import Pulse
+from celery_taskq_beat.reports.health import status
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.store import beats, health, tables
-from celery_taskq_beat.store.health import Count
+from celery_taskq_beat.store import beats, tables
+from celery_taskq_beat.store.reports import health
+from celery_taskq_beat.store.reports.health import Count
 from celery_taskq_beat.testing import ManualBeat
 from tests.support.databases import execute
 from tests.support.marks import on_sqlite

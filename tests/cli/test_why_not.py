@@ -1,8 +1,8 @@
 import pytest
 
 from celery_taskq_beat import create_schedule, get_schedule, resend, set_limit
-from celery_taskq_beat.api.explain import why_not
-from celery_taskq_beat.api.status import status
+from celery_taskq_beat.reports.health import status
+from celery_taskq_beat.reports.why_not import why_not
 from celery_taskq_beat.testing import ManualBeat
 from tests.support.databases import execute
 from tests.support.marks import on_sqlite

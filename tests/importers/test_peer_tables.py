@@ -17,7 +17,7 @@ from celery_taskq_beat import cancel_scheduled, create_schedule, list_scheduled,
 from celery_taskq_beat.errors import InvalidInput, StoreUnavailable
 from celery_taskq_beat.importers.run import import_from
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.store.database import parse_url
+from celery_taskq_beat.store.engine.database import parse_url
 from tests.importers.support import at, by_name, exported, outcomes, reasons, written_by
 from tests.support.databases import DATABASES, execute, scratch_database
 

@@ -20,7 +20,7 @@ from celery_taskq_beat import (
     schedule_once,
 )
 from celery_taskq_beat.store import schema
-from celery_taskq_beat.store.database import Database, parse_url
+from celery_taskq_beat.store.engine.database import Database, parse_url
 from celery_taskq_beat.store.tables import store
 from tests.support import services
 from tests.support.databases import execute, plain_engine

@@ -12,16 +12,17 @@ from celery.exceptions import Ignore
 from sqlalchemy import event, func, select
 from sqlalchemy.exc import OperationalError
 
-from celery_taskq_beat import InternalError, canvas
-from celery_taskq_beat.headers import headers_of
+from celery_taskq_beat import InternalError
+from celery_taskq_beat.fires import canvas
 from celery_taskq_beat.model import FireState
-from celery_taskq_beat.rules import runs as rules
+from celery_taskq_beat.model.headers import headers_of
+from celery_taskq_beat.rules import starting as rules
 from celery_taskq_beat.rules.attempts import Entry, Outcome, attempt_of
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.store import keys, load, replacing, run_batches, run_claims, runs, tables
-from celery_taskq_beat.store.run_tables import members
+from celery_taskq_beat.store import blocking, keys, runs, tables
+from celery_taskq_beat.store.tables import members
 from celery_taskq_beat.testing import ManualClock
-from celery_taskq_beat.worker.context import current_fire
+from celery_taskq_beat.worker.current_fire import current_fire
 from celery_taskq_beat.worker.guard import Guard
 from celery_taskq_beat.worker.inline import run_inline
 from celery_taskq_beat.worker.keeper import Keeper, Ticket
@@ -65,9 +66,10 @@ class World(Outbox):
 
     def blocks(self, fire):
         with self.database.connect() as link:
-            blocking = load.blocking(link, self.runtime.settings.pending_timeout)
+            is_blocking = blocking.blocking(link, self.runtime.settings.pending_timeout)
             return (
-                fire.id in link.execute(select(tables.fires.c.id).where(blocking)).scalars().all()
+                fire.id
+                in link.execute(select(tables.fires.c.id).where(is_blocking)).scalars().all()
             )
 
     def schedule(self, overlap):
@@ -230,7 +232,7 @@ def test_a_locked_run_stops_neither_other_leases_nor_claims(world):
     granted(keeper, delivery(other))
     world.clock.advance(seconds=20)
     with world.database.transaction() as link:
-        run_claims.examine(link, attempt)
+        runs.examine(link, attempt)
         granted(keeper, delivery(new))
     assert world.row(other).seen_at == world.clock.now()
 
@@ -291,8 +293,8 @@ def test_the_batch_starts_only_what_the_rule_would(world):
         world.change(fire, attempt=None, **dict(zip(names, values, strict=True)))
         attempt = delivery(fire)
         with world.database.transaction() as link:
-            case = run_claims.examine(link, attempt)
-            if run_batches.apply(link, [Entry(attempt)], "w", timeout):
+            case = runs.examine(link, attempt)
+            if runs.apply(link, [Entry(attempt)], "w", timeout):
                 assert rules.judge(attempt, case, rules.safely_within(timeout)) == rules.RUN
                 started += 1
     assert started == 3
@@ -411,7 +413,7 @@ def test_an_unknown_fire_runs_and_is_recorded_if_it_appears(world):
 def test_a_cancelled_fire_is_revoked_by_one_copy(world):
     fire = world.add(schedule_id=7, source="schedule")
     with world.database.connect() as link:
-        replacing.revoke(link, [fire.id])
+        blocking.revoke(link, [fire.id])
     assert [world.start(delivery(fire, copy)) for copy in (1, 2, 1)] == ["revoke", "drop", "drop"]
     assert "cancel_other" in world.row(fire).error
 

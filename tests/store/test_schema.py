@@ -21,7 +21,7 @@ from celery_taskq_beat import (
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import beats, schema, tables
 from celery_taskq_beat.store.columns import metadata
-from celery_taskq_beat.store.database import Database, parse_url
+from celery_taskq_beat.store.engine.database import Database, parse_url
 from celery_taskq_beat.testing import ManualBeat
 from tests.support.marks import on_postgresql
 

@@ -11,7 +11,7 @@ from sqlalchemy import column, select, table
 from celery_taskq_beat import create_schedule, get_schedule, list_schedules
 from celery_taskq_beat.store import schema, tables
 from celery_taskq_beat.store.columns import Instant, Payload
-from celery_taskq_beat.store.database import Database, parse_url
+from celery_taskq_beat.store.engine.database import Database, parse_url
 from celery_taskq_beat.store.tables import schedules
 from celery_taskq_beat.testing import ManualBeat
 from tests.store.released import record

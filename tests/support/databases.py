@@ -12,7 +12,7 @@ from sqlalchemy import NullPool, create_engine, make_url, text
 from sqlalchemy.exc import DBAPIError
 
 from celery_taskq_beat.store import schema, tables
-from celery_taskq_beat.store.database import Database, parse_url
+from celery_taskq_beat.store.engine.database import Database, parse_url
 from tests.support import services
 
 DATABASES = ("sqlite", "postgresql", "mysql")

@@ -9,8 +9,8 @@ schedule_once(site.note, "hello", run_in=1)
 import time
 from datetime import datetime
 
-from celery_taskq_beat import StoreUnavailable, headers, list_fires, list_scheduled
-from celery_taskq_beat.model import UNFINISHED
+from celery_taskq_beat import StoreUnavailable, list_fires, list_scheduled
+from celery_taskq_beat.model import UNFINISHED, headers
 from celery_taskq_beat.worker.celery_hooks.request import WAIT_SECONDS
 from tests.support.project import BEAT_READY, WORKER_READY
 from tests.support.waiting import wait_until

@@ -4,12 +4,12 @@ import time
 from datetime import UTC, datetime
 from uuid import uuid4
 
-from celery_taskq_beat.headers import headers_of
 from celery_taskq_beat.model import Call, NewFire, Outgoing
+from celery_taskq_beat.model.headers import headers_of
 from celery_taskq_beat.publisher import Publisher
 from celery_taskq_beat.rules.attempts import attempt_of
 from celery_taskq_beat.store import fires, tables
-from celery_taskq_beat.store.bulk import chunks
+from celery_taskq_beat.store.engine.bulk import chunks
 from tests.support.waiting import wait_until
 
 SLOT = datetime(2027, 3, 1, 12, tzinfo=UTC)

@@ -9,7 +9,7 @@ from collections import defaultdict
 from datetime import datetime
 from typing import NamedTuple
 
-from celery_taskq_beat import headers
+from celery_taskq_beat.model import headers
 from tests.support.waiting import wait_until
 
 # Source for a project, which makes each message say when and by which process it was made.

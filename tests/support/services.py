@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from celery_taskq_beat.store.drivers import DRIVERS
+from celery_taskq_beat.store.engine.drivers import DRIVERS
 
 _DEFAULTS = {
     "postgresql": ("TASKQ_TEST_POSTGRES_URL", "postgresql://127.0.0.1:5432/postgres"),

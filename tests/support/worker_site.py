@@ -7,7 +7,7 @@ from celery import Celery
 from celery.backends.database.session import ResultModelBase
 from sqlalchemy import create_engine
 
-from celery_taskq_beat.store.database import Database, parse_url
+from celery_taskq_beat.store.engine.database import Database, parse_url
 from tests.support import services
 from tests.support.brokers import ScratchBroker
 from tests.support.databases import migrate, scratch_database

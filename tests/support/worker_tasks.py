@@ -10,7 +10,7 @@ from celery import Task, chord, current_app, shared_task, signals
 from celery.exceptions import Ignore, Reject
 from recording import record
 
-from celery_taskq_beat.worker.context import current_fire
+from celery_taskq_beat.worker.current_fire import current_fire
 
 current_app.conf.update(task_track_started=True, worker_lost_wait=0.5)
 

@@ -8,7 +8,7 @@ from celery_taskq_beat import (
     get_schedule,
     schedule_once,
 )
-from celery_taskq_beat.store import gauges
+from celery_taskq_beat.store.reports import gauges
 from celery_taskq_beat.telemetry import gauges as beat_gauges
 from celery_taskq_beat.testing import ManualBeat
 from tests.support.databases import execute

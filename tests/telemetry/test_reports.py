@@ -17,8 +17,8 @@ from celery_taskq_beat import (
     schedule_once,
 )
 from celery_taskq_beat.beat.claims import Claimer
-from celery_taskq_beat.events import Report, about_fire
 from celery_taskq_beat.model import NewFire
+from celery_taskq_beat.model.events import Report, about_fire
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.telemetry.announcer import announce
 from tests.support.marks import on_sqlite

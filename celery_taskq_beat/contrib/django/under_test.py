@@ -80,7 +80,7 @@ class _Follower:
 
     def _on_flush(self, app_config: Any, using: str, **_: object) -> None:
         """Django sends this for each app after it has emptied, or migrated, its own tables."""
-        from celery_taskq_beat.store.django_connection import remove_rows
+        from celery_taskq_beat.store.engine.django_connection import remove_rows
 
         connection = connections[using]
         with_models = (app for app in app_config.apps.get_app_configs() if app.models_module)

@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import URL
 
 from celery_taskq_beat.errors import ConfigurationError
-from celery_taskq_beat.store.database import masked
+from celery_taskq_beat.store.engine.database import masked
 
 # Backends that wrap Django's own keep one of these words in their names.
 _BACKENDS = {

@@ -6,7 +6,7 @@ from typing import Any
 from celery import Task, current_app
 
 from celery_taskq_beat.telemetry.continuation import continued
-from celery_taskq_beat.worker import lineage
+from celery_taskq_beat.worker import follow_ups
 
 
 def execute(
@@ -14,6 +14,6 @@ def execute(
 ) -> list[Any]:
     """What the tracer returned, and then the run's handover if it made one."""
     task: Task = current_app.tasks[name]
-    lineage.follow(task)
-    with lineage.watching(token) as handovers, continued(headers):
+    follow_ups.follow(task)
+    with follow_ups.watching(token) as handovers, continued(headers):
         return [trace(name, task_id, headers, *body), *handovers[:1]]

@@ -18,14 +18,14 @@ from celery.utils.imports import symbol_by_name
 from celery.worker import state
 from kombu.exceptions import ContentDisallowed, DecodeError
 
-from celery_taskq_beat.headers import POLLER
+from celery_taskq_beat.model.headers import POLLER
 from celery_taskq_beat.rules import healing
 from celery_taskq_beat.rules.attempts import Attempt, Entry, Outcome, attempt_of, bound_task
-from celery_taskq_beat.rules.runs import Verdict
+from celery_taskq_beat.rules.starting import Verdict
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.worker import lineage
+from celery_taskq_beat.worker import follow_ups
+from celery_taskq_beat.worker.celery_hooks.chord_poller import polled_headers
 from celery_taskq_beat.worker.celery_hooks.request import FireRequest
-from celery_taskq_beat.worker.celery_hooks.startup import polled_headers
 from celery_taskq_beat.worker.celery_hooks.waiting import ROUTED, WaitingRoom, has_fixed_prefetch
 from celery_taskq_beat.worker.guard import Guard
 from celery_taskq_beat.worker.keeper import Keeper, Ticket
@@ -151,7 +151,7 @@ class Reception:
 
         # Celery derives a class from the task's, and ours must override that one's methods.
         fire_class: Any = cache(lambda derived: type("Request", (FireRequest, derived), {}))
-        lineage.follow(task)
+        follow_ups.follow(task)
         task.Request = Arriving
         try:
             return partial(self._handle, task.start_strategy(self.consumer.app, self.consumer))

@@ -16,11 +16,11 @@ from celery.exceptions import TimeLimitExceeded
 from celery.worker import state
 from celery.worker.request import Request
 
-from celery_taskq_beat.headers import FIRE
+from celery_taskq_beat.model.headers import FIRE
+from celery_taskq_beat.model.values import printable
 from celery_taskq_beat.rules.attempts import Attempt, Entry, Outcome
-from celery_taskq_beat.rules.runs import ALIVE, UNANSWERED, UNRECORDED, Verdict
-from celery_taskq_beat.values import printable
-from celery_taskq_beat.worker import lineage
+from celery_taskq_beat.rules.starting import ALIVE, UNANSWERED, UNRECORDED, Verdict
+from celery_taskq_beat.worker import follow_ups
 from celery_taskq_beat.worker.celery_hooks.execution import execute
 from celery_taskq_beat.worker.keeper import Ticket
 from celery_taskq_beat.worker.outcomes import describe, outcome_of
@@ -138,7 +138,7 @@ class FireRequest(Request):
         if verdict == UNRECORDED:
             self._started_at = datetime.now(UTC)
         if FIRE in self._request_dict:  # A chord's poller has no headers of its own.
-            lineage.bind(self._request_dict, self.attempt, self.id, self._type)
+            follow_ups.bind(self._request_dict, self.attempt, self.id, self._type)
         return True
 
     def _stand_back(self, verdict: Verdict, refusal: Outcome | None) -> None:
@@ -348,7 +348,7 @@ class FireRequest(Request):
         self, raised: object, earlier: list[Outcome], announce: Callable[[], None]
     ) -> None:
         """Celery's own handling may requeue the message, or send a retry."""
-        with lineage.watching(self.attempt.token) as handovers:
+        with follow_ups.watching(self.attempt.token) as handovers:
             handovers += earlier
             try:
                 announce()

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 from celery import Celery, bootsteps
 
 from celery_taskq_beat.errors import InvalidInput
-from celery_taskq_beat.headers import FIRE, POLLER
 from celery_taskq_beat.model import Policy
+from celery_taskq_beat.model.headers import FIRE, POLLER
 from celery_taskq_beat.settings import read_settings
+from celery_taskq_beat.worker.celery_hooks.chord_poller import polled_headers
 
 if TYPE_CHECKING:
     from celery_taskq_beat.worker.celery_hooks.reception import Reception
@@ -42,7 +43,7 @@ def _check(app: Celery) -> None:
     if settings.url or any(
         hasattr(task, rule) for task in app.tasks.values() for rule in Policy._fields
     ):
-        from celery_taskq_beat import admission
+        from celery_taskq_beat.fires import admission
         from celery_taskq_beat.runtime import Runtime
 
         if settings.guard:
@@ -136,15 +137,3 @@ class GuardStep(bootsteps.StartStopStep):
     ) -> None:
         if FIRE not in (message.headers or ()) or self._open().may_fail(message, error):
             original(body, message, error)
-
-
-def polled_headers(message: Any) -> dict[str, Any] | None:
-    """The headers of the body that Celery's chord poller waits to send, if it is a fire's."""
-    try:
-        task = message.payload[0][1]
-        while task.get("subtask_type") in ("chain", "group", "chord"):
-            task = task["kwargs"].get("body") or task["kwargs"]["tasks"][0]
-        headers: dict[str, Any] = task["options"]["headers"]
-        return headers if FIRE in headers else None
-    except (AttributeError, LookupError, TypeError):
-        return None

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from amqp import Message
 from celery.worker import state
 
-from celery_taskq_beat.values import printable
+from celery_taskq_beat.model.values import printable
 from celery_taskq_beat.worker.keeper import Keeper
 
 if TYPE_CHECKING:

@@ -1,0 +1,233 @@
+"""One-offs: single calls that are stored now and fire later."""
+
+import inspect
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from datetime import UTC, datetime, timedelta
+from functools import lru_cache
+from typing import Any
+
+from celery import Celery
+
+from celery_taskq_beat.errors import InvalidInput, quoted
+from celery_taskq_beat.fires import context
+from celery_taskq_beat.fires.admission import policy_of
+from celery_taskq_beat.fires.calls import app_of, call_of, check_arguments, name_of, task_named
+from celery_taskq_beat.model import Call, Holder, values
+from celery_taskq_beat.model.ids import fire_ids
+from celery_taskq_beat.model.rows import OnceRow
+from celery_taskq_beat.runtime import Runtime
+from celery_taskq_beat.schedules.spec import as_arguments, as_payload
+from celery_taskq_beat.store import keys
+from celery_taskq_beat.store import one_offs as pending_one_offs
+
+
+@dataclass(frozen=True, repr=False)
+class OneOff:
+    """One entry for `schedule_many`. The fields are those of `schedule_once`."""
+
+    actor: Any
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] | None = None
+    _: KW_ONLY
+    run_at: datetime | None = None
+    run_in: timedelta | float | None = None
+    run_key: str | None = None
+    idempotency_key: str | None = None
+    identity_key: str | None = None
+    tags: Iterable[str] | None = None
+    priority: int | None = None
+    queue: Any = None
+
+
+@dataclass(frozen=True, slots=True)
+class ScheduledEntry:
+    run_key: str
+    actor: str
+    run_at: datetime
+    task_id: str
+    idempotency_key: str | None
+    identity_key: str | None
+    tags: tuple[str, ...]
+    error: str | None = None  # why a due entry is still waiting
+    replaced: bool = False  # it took the place of a pending entry
+    was_existing: bool = False  # its idempotency key is taken: `task_id` is the task that has it
+
+
+def schedule_once(
+    actor: Any = None,
+    /,
+    *args: Any,
+    run_at: datetime | None = None,
+    run_in: timedelta | float | None = None,
+    run_key: str | None = None,
+    idempotency_key: str | None = None,
+    identity_key: str | None = None,
+    tags: Iterable[str] | None = None,
+    priority: int | None = None,
+    queue: Any = None,
+    app: Celery | None = None,
+    connection: Any = None,
+    **kwargs: Any,
+) -> ScheduledEntry:
+    """Stores the call before it returns. The same `run_key` replaces the pending entry."""
+    actor = kwargs.pop("actor", None) if actor is None else actor
+    reserved: dict[str, Any] = {
+        "run_at": run_at, "run_in": run_in, "run_key": run_key, "idempotency_key": idempotency_key,
+        "identity_key": identity_key, "tags": tags, "priority": priority, "queue": queue,
+    }  # fmt: skip
+    celery_app = app_of(actor, app if isinstance(app, Celery) else None)
+    _refuse_ambiguous(celery_app, actor, args, reserved | {"app": app, "connection": connection})
+    if app is not None and app is not celery_app:
+        raise InvalidInput(f"app is a {type(app).__name__}. Give a Celery app.")
+    return _store(Runtime.of(celery_app), [OneOff(actor, args, kwargs, **reserved)], connection)[0]
+
+
+def schedule_many(
+    one_offs: Iterable[OneOff], *, app: Celery | None = None, connection: Any = None
+) -> list[ScheduledEntry]:
+    """Stores all of them, or none. Of several with one `run_key`, the last stands."""
+    one_offs = values.items("one_offs", one_offs)
+    for one_off in one_offs:
+        if not isinstance(one_off, OneOff):
+            raise InvalidInput(f"An entry is a {type(one_off).__name__}. Give OneOff objects.")
+    return (
+        _store(Runtime.of(app_of(one_offs[0].actor, app)), one_offs, connection) if one_offs else []
+    )
+
+
+def cancel_scheduled(run_key: str, *, app: Celery | None = None, connection: Any = None) -> bool:
+    """`True` if it removed the pending entry, which then never runs."""
+    run_key = values.key("run_key", run_key)
+    with Runtime.of(app).writing(connection, one_statement=True) as link:
+        return pending_one_offs.cancel(link, run_key)
+
+
+def list_scheduled(
+    before: datetime | None = None,
+    *,
+    since: datetime | None = None,
+    actor: Any = None,
+    run_key: str | None = None,
+    tag: str | None = None,
+    app: Celery | None = None,
+    connection: Any = None,
+) -> Iterator[ScheduledEntry]:
+    """Pending entries by time, read a page at a time."""
+    filters: dict[str, Any] = {
+        "before": values.optional(values.instant, "before", before),
+        "since": values.optional(values.instant, "since", since),
+        "actor": None if actor is None else name_of(actor),
+        "run_key": values.optional(values.key, "run_key", run_key),
+        "tag": values.optional(values.tag, "tag", tag),
+    }
+    runtime = Runtime.of(app_of(actor, app))
+    return map(
+        _entry,
+        runtime.stream(connection, lambda link, last: pending_one_offs.page(link, last, **filters)),
+    )
+
+
+def _store(runtime: Runtime, one_offs: Sequence[OneOff], connection: Any) -> list[ScheduledEntry]:
+    headers, now = context.current(runtime), None
+    if any(one_off.run_in is not None for one_off in one_offs):
+        with runtime.reading(connection) as link:
+            now = link.now()
+    ids = fire_ids(datetime.now(UTC))
+    rows = [row_of(runtime, one_off, next(ids), now, headers) for one_off in one_offs]
+    for actor in {row.actor for row in rows}:
+        policy_of(runtime.app, actor)
+    with runtime.writing(connection, one_statement=len(rows) == 1) as link:
+        holders = keys.holders(link, [row.idempotency_key for row in rows if row.idempotency_key])
+        latest = {row.run_key: row for row in rows if row.idempotency_key not in holders}
+        replaced = pending_one_offs.put(link, list(latest.values()))
+    return [
+        _skipped(row, holders[row.idempotency_key])
+        if row.idempotency_key in holders
+        else _entry(latest[row.run_key], row.run_key in replaced)
+        for row in rows
+    ]
+
+
+def row_of(
+    runtime: Runtime, one_off: OneOff, new_id: str, now: datetime | None, headers: Mapping[str, Any]
+) -> OnceRow:
+    """`now` is needed only for `run_in`. `headers` are those of the caller's context."""
+    if (one_off.run_at is None) == (one_off.run_in is None):
+        raise InvalidInput("Give either run_at, an instant, or run_in, a duration.")
+    if one_off.run_at is None:
+        assert now is not None
+        run_at = now + values.duration("run_in", one_off.run_in)
+    else:
+        run_at = values.instant("run_at", one_off.run_at)
+    call = context.added(_call(runtime.app, one_off), headers)
+    return OnceRow(
+        new_id if one_off.run_key is None else values.key("run_key", one_off.run_key),
+        call.actor,
+        run_at,
+        run_at,
+        call.options.get("task_id") or new_id,
+        values.optional(values.key, "idempotency_key", one_off.idempotency_key),
+        values.optional(values.key, "identity_key", one_off.identity_key),
+        values.tags(one_off.tags) if one_off.tags else (),
+        runtime.codec.encode(call),
+    )
+
+
+def _call(app: Celery, one_off: OneOff) -> Call:
+    options: dict[str, Any] = {}
+    if one_off.priority is not None:
+        options["priority"] = values.count("priority", one_off.priority, most=255)
+    if one_off.queue is not None:
+        options["queue"] = _queue(app, one_off.queue)
+    kwargs = as_payload("kwargs", one_off.kwargs) if one_off.kwargs else None
+    call = call_of(app, one_off.actor, as_arguments("args", one_off.args), kwargs, options)
+    for delay in ("eta", "countdown"):
+        if call.options.get(delay):
+            raise InvalidInput(f"The signature sets {delay}. Remove it: run_at says when it fires.")
+    check_arguments(app, call)
+    return call
+
+
+def _queue(app: Celery, queue: Any) -> Any:
+    if hasattr(queue, "routing_key"):  # a kombu Queue
+        return queue
+    name = values.key("queue", queue)
+    if not app.amqp.queues.create_missing and name not in app.amqp.queues:
+        raise InvalidInput(f"queue {quoted(name)} is not in task_queues. Add it there.")
+    return name
+
+
+def _refuse_ambiguous(app: Celery, actor: Any, args: Sequence[Any], given: dict[str, Any]) -> None:
+    """A reserved name may be meant for the task, unless the task has that argument already."""
+    is_signature = isinstance(actor, dict)
+    task = task_named(app, name_of(actor.get("task") if is_signature else actor))
+    positional = len(args) + (len(actor.get("args") or ()) if is_signature else 0)
+    for name, position in _parameters(task).items() if task is not None else ():
+        is_bound = position < positional or (is_signature and name in (actor.get("kwargs") or ()))
+        if given.get(name) is not None and not is_bound:
+            raise InvalidInput(
+                f"{name}= is ambiguous: schedule_once and the task {task.name!r} both take it. "
+                f"Give the task its own in a signature: schedule_once(task.s({name}=...), ...)."
+            )
+
+
+@lru_cache(maxsize=1024)
+def _parameters(task: Any) -> dict[str, float]:
+    """The task's named parameters, each with its position, or infinity if it has none."""
+    return {
+        name: position if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else float("inf")
+        for position, (name, parameter) in enumerate(inspect.signature(task.run).parameters.items())
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+    }
+
+
+def _entry(row: OnceRow, replaced: bool = False, was_existing: bool = False) -> ScheduledEntry:
+    return ScheduledEntry(
+        row.run_key, row.actor, row.run_at, row.task_id, row.idempotency_key, row.identity_key,
+        row.tags, row.error, replaced, was_existing,
+    )  # fmt: skip
+
+
+def _skipped(row: OnceRow, holder: Holder) -> ScheduledEntry:
+    return _entry(row._replace(task_id=holder.task_id), was_existing=True)

@@ -1,1 +1,0 @@
-"""The schedules that code declares, and how they reach the store."""

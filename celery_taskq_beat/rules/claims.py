@@ -1,0 +1,289 @@
+"""What a claim does with each due slot and one-off: fire it, hold it, skip it or try again."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from celery_taskq_beat.errors import InvalidInput
+from celery_taskq_beat.model import Call, Holder, NewFire, Skip, SkipReason, Source
+from celery_taskq_beat.model.events import Event, EventName, about_fire, about_schedule
+from celery_taskq_beat.model.rows import LAZY_ARGUMENTS, OnceRow, Progress, ScheduleRow
+from celery_taskq_beat.rules.admission import Ledger
+from celery_taskq_beat.rules.owed import Owed, due_at_of, timing_of
+from celery_taskq_beat.rules.position import bookmark, bookmark_after_claim
+from celery_taskq_beat.timing.calendars import calendars_in
+from celery_taskq_beat.timing.slots import next_slot
+
+
+class Patience(NamedTuple):
+    retry_delay: timedelta
+    auto_disable_threshold: int
+
+
+class Setback(NamedTuple):
+    strikes: int
+    disables: bool
+    retry_at: datetime | None  # `None` gives the slot up
+    resume_at: datetime  # no later slot is tried before this
+
+
+def setback_of(
+    row: ScheduleRow, attempts: int, following: datetime | None, now: datetime, rules: Patience
+) -> Setback:
+    """After the failure of a slot that had failed `attempts` times before.
+
+    A backlog is treated as if it came due now, slot by slot: one hiccup must not fail them all.
+    """
+    strikes = row.consecutive_failures + (attempts == 0)
+    first_delay = rules.retry_delay.total_seconds()
+    delay = first_delay * 2 ** min(attempts, 40)
+    time_left = row.catch_up_window - (delay - first_delay)
+    overtaken_at = None if row.backfill_of else _next_to_come(row, following, now)
+    if overtaken_at:
+        time_left = min(time_left, (overtaken_at - now).total_seconds() - 1)
+    disables = _disables(row, strikes, rules)
+    is_worth_it = not disables and time_left >= min(first_delay / 2, row.catch_up_window)
+    retry_at = now + timedelta(seconds=min(delay, time_left)) if is_worth_it else None
+    return Setback(strikes, disables, retry_at, min(overtaken_at or now, now + rules.retry_delay))
+
+
+def _next_to_come(row: ScheduleRow, following: datetime | None, now: datetime) -> datetime | None:
+    if following is None or following > now:
+        return following
+    with suppress(InvalidInput):
+        return next_slot(timing_of(row), now)
+    return None
+
+
+def unreadable_timing(row: ScheduleRow, now: datetime, rules: Patience) -> Setback:
+    """No next slot can be found, so every try is a strike."""
+    strikes = row.consecutive_failures + 1
+    retry_at = now + rules.retry_delay * 2 ** min(row.attempts, 4)
+    # Installing or upgrading `holidays` mends all such rows at once, if they are still enabled.
+    disables = _disables(row, strikes, rules) and not calendars_in(row.exclude)
+    return Setback(strikes, disables, None if disables else retry_at, now)
+
+
+def _disables(row: ScheduleRow, strikes: int, rules: Patience) -> bool:
+    # Stock beat keeps trying lazy arguments and schedule classes, and so does its replacement.
+    is_exempt = row.backfill_of or row.kind == "local" or row.payload_factory == LAZY_ARGUMENTS
+    return not is_exempt and strikes >= rules.auto_disable_threshold
+
+
+SUPPRESSIONS: dict[SkipReason, EventName] = {
+    "missed": "cron missed slots skipped",
+    "overlap": "cron-overlap-suppressed",
+    "singleton": "singleton-collision",
+    "max_pending": "max-pending-exceeded",
+}
+
+
+class Plan(NamedTuple):
+    row: ScheduleRow
+    owed: Owed | None  # `None` if the timing cannot be read
+    payload: bytes | None = None
+    call: Call | None = None
+    error: str | None = None  # why there is no call
+
+
+def fire_of(
+    row: ScheduleRow,
+    slot: datetime,
+    source: Source,
+    fire_id: str,
+    call: Call | None,
+    payload: bytes | None,
+) -> NewFire:
+    task_id = call.options.get("task_id") if call else None
+    due_at = due_at_of(row, slot) if row.jitter and source == "schedule" else slot
+    return NewFire(
+        fire_id, task_id or fire_id, row.actor, source, slot, due_at, payload,
+        row.backfill_of or row.id, row.name, None, row.identity_key, None, None, row.tags,
+    )  # fmt: skip
+
+
+class Outcome:
+    """Decides a batch's plans one by one, and gathers what the claim must write and report."""
+
+    def __init__(
+        self, ledger: Ledger, now: datetime, fire_ids: Iterator[str], patience: Patience
+    ) -> None:
+        self.progress: list[Progress] = []
+        self.fires: list[tuple[NewFire, Call]] = []
+        self.failed: list[tuple[NewFire, str]] = []
+        self.skips: list[Skip] = []
+        self.events: list[Event] = []
+        self._ledger = ledger
+        self._now = now
+        self._fire_ids = fire_ids
+        self._patience = patience
+
+    def decide(self, plan: Plan) -> None:
+        row, owed, payload, call, _ = plan
+        if owed is None:
+            setback = unreadable_timing(row, self._now, self._patience)
+            self._fail(plan, row.next_slot, None, row.attempts, setback)
+            return
+        if owed.skipped:
+            reason: SkipReason = "overlap" if row.held else "missed"
+            self._skip(row, row.next_slot or self._now, reason, owed.skipped, owed.partial)
+        ledger = self._ledger
+        source = row.source
+        following, fired, held = owed.following, 0, False
+        for position, slot in enumerate(owed.slots):
+            overlap = ledger.overlap(row.backfill_of or row.id, row.overlap, source)
+            collision = ledger.collision(row.actor)
+            if overlap == "hold" or (collision and row.backfill_of):
+                following, held = slot, overlap == "hold"
+                break
+            if overlap or collision:
+                self._skip(row, slot, "overlap" if overlap or not collision else collision)
+            elif call is None:
+                after = (*owed.slots, owed.following)[position + 1]
+                attempts = row.attempts if slot == row.next_slot else 0
+                setback = setback_of(row, attempts, after, self._now, self._patience)
+                self._fail(plan, slot, after, attempts, setback)
+                return
+            else:
+                fire = fire_of(row, slot, source, next(self._fire_ids), call, payload)
+                self.fires.append((ledger.admit(fire, self._now, row.overlap), call))
+                fired += 1
+                if row.max_runs and not row.backfill_of and row.run_count + fired >= row.max_runs:
+                    following = None
+                    break
+        self._move_on(row, following, fired, held)
+
+    def _move_on(self, row: ScheduleRow, slot: datetime | None, fired: int, held: bool) -> None:
+        now = self._now
+        due_at = slot and due_at_of(row, slot)
+        is_same_slot = slot == row.next_slot
+        if due_at and due_at <= now:
+            if is_same_slot and held == row.held and not fired:
+                return
+            held = held or (fired > 0 and row.overlap in ("buffer_one", "buffer_all"))
+            if row.payload_factory or row.backfill_of:
+                due_at = now  # To the back of the line, behind those that were deferred.
+        attempts = row.attempts if is_same_slot else 0
+        last_fired_at = now if fired else row.last_fired_at
+        strikes, error = (0, None) if fired else (row.consecutive_failures, row.last_fire_error)
+        self.progress.append(
+            Progress(
+                row.id, 1, slot, due_at, held, attempts, None, fired, last_fired_at, strikes, error,
+                *bookmark_after_claim(row, slot),
+            )
+        )  # fmt: skip
+
+    def _fail(
+        self,
+        plan: Plan,
+        slot: datetime | None,
+        after: datetime | None,
+        attempts: int,
+        setback: Setback,
+    ) -> None:
+        row, error = plan.row, plan.error or "unknown"
+        strikes, disables, retry_at, resume_at = setback
+        details = {"error": error, "consecutive_failures": strikes}
+        self.events.append(
+            about_schedule("cron fire failed", row, slot, retry_at=retry_at, **details)
+        )
+        progress = Progress(
+            row.id, 1, slot, retry_at, row.held, attempts + 1, None, 0, row.last_fired_at, strikes,
+            error, *bookmark(row, slot if retry_at else after, is_disabled=disables),
+        )  # fmt: skip
+        if not retry_at:
+            source = row.source
+            fire_id = next(self._fire_ids)
+            failed = fire_of(row._replace(jitter=0), slot or self._now, source, fire_id, None, None)
+            self.failed.append((failed, error))
+            owed = None if disables else after
+            due_at = owed and max(due_at_of(row, owed), resume_at)
+            held = row.held and owed is not None and owed <= self._now
+            progress = progress._replace(next_slot=owed, due_at=due_at, held=held, attempts=0)
+        if disables:
+            progress = progress._replace(disabled_by="auto")
+            self.events.append(about_schedule("cron schedule auto-disabled", row, slot, **details))
+        self.progress.append(progress)
+
+    def _skip(
+        self,
+        row: ScheduleRow,
+        slot: datetime,
+        reason: SkipReason,
+        slots: int = 1,
+        partial: bool = False,
+    ) -> None:
+        details: dict[str, object] = {"skipped_slots": slots, "skipped_slots_partial": partial}
+        if reason == "singleton":
+            details["detection_path"] = self._ledger.detection_path(row.actor)
+        self.events.append(about_schedule(SUPPRESSIONS[reason], row, slot, **details))
+        self.skips.append(
+            Skip(row.actor, row.name, row.schedule_id, None, slot, reason, slots, partial)
+        )
+
+
+class OnceOutcome:
+    """A one-off fires, or waits. Only a taken idempotency key removes it without a fire."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        now: datetime,
+        fire_ids: Iterator[str],
+        retry_delay: timedelta,
+        taken_keys: Mapping[str, Holder],
+    ) -> None:
+        self.claimed: list[int] = []
+        self.fires: list[tuple[NewFire, Call]] = []
+        self.waits: list[tuple[int, datetime, str]] = []
+        self.skips: list[Skip] = []
+        self.events: list[Event] = []
+        self.full_actors: set[str] = set()
+        self._ledger = ledger
+        self._now = now
+        self._fire_ids = fire_ids
+        self._retry_at = now + retry_delay
+        self._taken_keys = taken_keys
+
+    def decide(self, row: OnceRow, call: Call | str) -> None:
+        """`call` is text if there is none, and then says why."""
+        ledger, actor = self._ledger, row.actor
+        fire = NewFire(
+            next(self._fire_ids), row.task_id, actor, "once", row.run_at, row.run_at, row.payload,
+            None, None, row.run_key, row.identity_key, None, row.idempotency_key, row.tags,
+        )  # fmt: skip
+        if row.idempotency_key and (holder := self._taken_keys.get(row.idempotency_key)):
+            self.claimed.append(row.id)
+            self._skip(fire, holder)
+        elif isinstance(call, str):
+            self.waits.append((row.id, self._retry_at, call))
+            if call != row.error:
+                self.events.append(about_fire("cron fire failed", fire, error=call))
+        elif collision := ledger.collision(actor):
+            if actor not in self.full_actors:
+                self.full_actors.add(actor)
+                path = ledger.detection_path(actor)
+                self.events.append(about_fire(SUPPRESSIONS[collision], fire, detection_path=path))
+        elif holder := ledger.holder(actor, row.identity_key):
+            reason = f"It waits, because task {holder.task_id} has its identity key (unique_for)."
+            self.waits.append((row.id, self._retry_at, reason))
+        else:
+            self.claimed.append(row.id)
+            self.fires.append((ledger.admit(fire, self._now), call))
+
+    def yield_keys(self, holders: Mapping[str, Holder]) -> None:
+        """Drops the fires whose idempotency key went to another one after all."""
+        candidates, self.fires = self.fires, []
+        for fire, call in candidates:
+            holder = holders.get(fire.idempotency_key or "")
+            if holder and holder.fire_id != fire.id:
+                self._skip(fire, holder)
+            else:
+                self.fires.append((fire, call))
+
+    def _skip(self, fire: NewFire, holder: Holder) -> None:
+        detail = f"Task {holder.task_id} has its idempotency key."
+        self.skips.append(
+            Skip(fire.actor, None, None, fire.run_key, fire.slot, "duplicate", detail=detail)
+        )

@@ -1,0 +1,1 @@
+"""What users declare or create: specs, declarations, and the calls of payload factories."""

@@ -1,0 +1,1 @@
+"""How SQL reaches a database: connections, drivers, dialects and bulk writes."""

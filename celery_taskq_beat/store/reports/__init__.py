@@ -1,0 +1,1 @@
+"""Bounded reads for status, metrics and the pages."""

@@ -1,0 +1,62 @@
+"""What the gauges read. Each query follows an index, and stops after `MOST` rows."""
+
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import Executable, func, literal_column, select, union_all
+
+from celery_taskq_beat.store.engine.link import Link
+from celery_taskq_beat.store.tables import fires, once, schedules
+
+MOST = 100_000
+
+
+def consecutive_failures(link: Link) -> dict[str, int]:
+    """For each actor that has strikes, the most on any one of its schedules."""
+    return dict(link.execute(link.prepared(_failures)).all())
+
+
+def _failures(_link: Link) -> Executable:
+    strikes = schedules.c.consecutive_failures
+    # A bound zero would not match the partial index.
+    failing = select(schedules.c.actor, strikes).where(strikes > literal_column("0"))
+    rows = _bounded(failing.where(~schedules.c.retired), strikes.desc())
+    return select(rows.c.actor, func.max(rows.c.consecutive_failures)).group_by(rows.c.actor)
+
+
+def disabled_schedules(link: Link) -> dict[tuple[str, str], int]:
+    """Counts, by actor and by who disabled them."""
+    return {(actor, by): count for actor, by, count in link.execute(link.prepared(_disabled))}
+
+
+def _disabled(_link: Link) -> Executable:
+    by = schedules.c.disabled_by
+    disabled = select(schedules.c.actor, by).where(by.is_not(None), ~schedules.c.retired)
+    rows = _bounded(disabled, by)
+    return select(*rows.c, func.count()).group_by(*rows.c)
+
+
+def backlog(link: Link) -> dict[str, tuple[int, float]]:
+    """By actor: how much is due and not yet sent, and the seconds that the oldest has waited.
+
+    A slot that waits for its schedule's previous fire is not counted.
+    """
+    found: list[tuple[str, int, datetime, datetime]] = list(link.execute(link.prepared(_backlog)))
+    return {actor: (count, (now - oldest).total_seconds()) for actor, count, oldest, now in found}
+
+
+def _backlog(link: Link) -> Executable:
+    def due(table: Any, *conditions: Any) -> Any:
+        query = select(table.c.actor, table.c.due_at).where(table.c.due_at <= link.clock())
+        return _bounded(query.where(*conditions), table.c.due_at)
+
+    unsent = select(fires.c.actor, fires.c.created_at).where(fires.c.state == "unsent")
+    parts = due(schedules, ~schedules.c.held), due(once), _bounded(unsent, fires.c.seen_at)
+    rows = union_all(*map(select, parts)).subquery()
+    totals = select(rows.c.actor, func.count(), func.min(rows.c.due_at), link.clock())
+    return totals.group_by(rows.c.actor)
+
+
+def _bounded(query: Any, order: Any) -> Any:
+    """Ordered as its index is, or a planner might walk the whole table in order of actor."""
+    return query.order_by(order).limit(MOST).subquery()

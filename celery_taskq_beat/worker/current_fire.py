@@ -1,0 +1,69 @@
+"""Tells a running task which fire it belongs to."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from celery._state import _task_stack
+
+from celery_taskq_beat.model import Source, values
+from celery_taskq_beat.model.headers import FIRE, NAME, RUN_KEY, SCHEDULE_ID, SLOT, SOURCE
+from celery_taskq_beat.rules.attempts import attempt_of, bound_task
+
+
+@dataclass(frozen=True, slots=True)
+class CurrentFire:
+    """In a canvas, `task_id` and `actor` are the fire's, not the running member's."""
+
+    id: str
+    task_id: str
+    slot: datetime
+    source: Source
+    actor: str
+    name: str | None
+    schedule_id: int | None
+    run_key: str | None
+    copy: int
+
+
+def current_fire() -> CurrentFire | None:
+    """The fire that the running task is part of, or `None`. It does not touch the store."""
+    running = _running()
+    if not running:
+        return None
+    task, request = running[0]
+    headers = request.headers
+    attempt = attempt_of(headers, request.id)
+    if attempt is None or (bound_task(headers) is None and _inherited(request, running)):
+        return None
+    member = attempt.member
+    own = {} if headers[SOURCE] == "call" else headers  # A call may carry its caller's headers.
+    return CurrentFire(
+        id=attempt.fire_id,
+        task_id=member.fire_task_id if member else request.id,
+        slot=values.instant(SLOT, headers[SLOT]),
+        source=headers[SOURCE],
+        actor=member.actor if member else task.name,
+        name=own.get(NAME),
+        schedule_id=own.get(SCHEDULE_ID),
+        run_key=own.get(RUN_KEY),
+        copy=attempt.copy,
+    )
+
+
+def _running() -> list[tuple[Any, Any]]:
+    """Tasks with their requests, innermost first. A task called as a function is no new run."""
+    return [
+        (task, request)
+        for task in reversed(_task_stack.stack)
+        for request in reversed(task.request_stack.stack)
+        if not request.called_directly
+    ]
+
+
+def _inherited(request: Any, running: list[tuple[Any, Any]]) -> bool:
+    """With `task_always_eager` no worker binds the headers, but the parent is on the stack."""
+    return any(
+        outer is not request and (outer.headers or {}).get(FIRE) == request.headers[FIRE]
+        for _, outer in running
+    )
