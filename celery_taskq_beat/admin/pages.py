@@ -41,19 +41,19 @@ class Context(NamedTuple):
     nonce: str | None  # of the posted form
 
 
-class Page(NamedTuple):
+class AdminPage(NamedTuple):
     template: str
     values: dict[str, Any]
 
 
-def overview(context: Context) -> Page:
+def overview(context: Context) -> AdminPage:
     app = context.app
     health = status(app)
     if health.store.state != "ready":
         error = StoreUnavailable if health.store.state == "unreachable" else StoreNotReady
         raise error(health.problems[0])
     zone, coming = app_timezone(app), forecast(app)
-    return Page(
+    return AdminPage(
         "overview",
         {
             "status": health,
@@ -66,7 +66,7 @@ def overview(context: Context) -> Page:
     )
 
 
-def schedules(context: Context) -> Page:
+def schedules(context: Context) -> AdminPage:
     query = context.visit.query
     filters = {name: query.get(name, "").strip() for name in ("q", "actor", "state", "tag", "all")}
     listing = reads.browse(
@@ -79,7 +79,7 @@ def schedules(context: Context) -> Page:
         thorough=values.flag("all", filters["all"] or False),
     )
     last = listing.following
-    return Page(
+    return AdminPage(
         "schedules",
         {
             "listing": listing,
@@ -101,13 +101,13 @@ def _position(text: str | None) -> Position | None:
     return Position(moment_of(int(found[1])) if found[1] else None, int(found[2]))
 
 
-def schedule(context: Context, schedule_id: int) -> Page:
+def schedule(context: Context, schedule_id: int) -> AdminPage:
     handle = get_schedule_by_id(schedule_id, app=context.app)
     slots = []
     with suppress(InvalidInput):  # The page must open for a row whose timing cannot be read.
         slots = handle.next_slots()
     fires = handle.history(FIRES_SHOWN)
-    return Page(
+    return AdminPage(
         "schedule",
         {
             "row": handle.row,
@@ -124,13 +124,13 @@ def schedule(context: Context, schedule_id: int) -> Page:
     )
 
 
-def fire(context: Context, fire_id: str) -> Page:
+def fire(context: Context, fire_id: str) -> AdminPage:
     app = context.app
     found, zone, schedule_id = get_fire(fire_id, app=app), app_timezone(app), None
     with suppress(NotFound):
         handle = get_schedule_by_id(found.schedule_id or 0, app=app)
         zone, schedule_id = handle.timezone, handle.id
-    return Page(
+    return AdminPage(
         "fire",
         {
             "fire": found,
@@ -142,7 +142,7 @@ def fire(context: Context, fire_id: str) -> Page:
     )
 
 
-def one_off(context: Context) -> Page:
+def one_off(context: Context) -> AdminPage:
     app, key = context.app, context.visit.query.get("key", "")
     story = reads.key_story(app, key) if key.strip() else None
     if story and not any(story) and key != key.strip():
@@ -150,7 +150,7 @@ def one_off(context: Context) -> Page:
     arguments = None
     if story and story.pending:
         arguments = _arguments(context, lambda: reads.call_of_one_off(app, key))
-    return Page(
+    return AdminPage(
         "one_off",
         {
             "key": key,

@@ -13,7 +13,7 @@ from starlette.routing import compile_path
 from celery_taskq_beat.admin import access, actions, pages
 from celery_taskq_beat.admin.access import Browser, Token
 from celery_taskq_beat.admin.actions import Done
-from celery_taskq_beat.admin.pages import Context, Page
+from celery_taskq_beat.admin.pages import AdminPage, Context
 from celery_taskq_beat.admin.rendering import render
 from celery_taskq_beat.admin.visit import Visit
 from celery_taskq_beat.errors import (
@@ -42,7 +42,7 @@ _ASSETS = {"/style.css": "text/css", "/icon.svg": "image/svg+xml"}
 _NOTICE_COOKIE = "taskq_notice"
 
 _SCHEDULE, _FIRE = "/schedules/{schedule_id:int}", "/fires/{fire_id}"
-_PAGES: dict[str, Callable[..., Page]] = {
+_PAGES: dict[str, Callable[..., AdminPage]] = {
     "/": pages.overview,
     "/schedules": pages.schedules,
     _SCHEDULE: pages.schedule,
@@ -169,7 +169,7 @@ class _Exchange:
                 response = self._redirect(wanted)
                 token.sign_in(visit, response)
                 return response
-        page = Page("sign_in", {"next": wanted, "problem": problem})
+        page = AdminPage("sign_in", {"next": wanted, "problem": problem})
         refusal = self._render(page, 401)
         refusal.headers["WWW-Authenticate"] = 'Cookie realm="taskq"'
         return refusal
@@ -226,9 +226,9 @@ class _Exchange:
         return RedirectResponse(self.visit.url(wanted.rstrip("?") if is_page else "/"), 303)
 
     def _notice(self, status: int, title: str, text: str) -> Response:
-        return self._render(Page("notice", {"title": title, "text": text}), status)
+        return self._render(AdminPage("notice", {"title": title, "text": text}), status)
 
-    def _render(self, page: Page, status: int, **notices: object) -> Response:
+    def _render(self, page: AdminPage, status: int, **notices: object) -> Response:
         site = self.site
         frame = {
             "url": self.visit.url,

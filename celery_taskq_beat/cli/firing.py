@@ -11,7 +11,13 @@ from celery_taskq_beat.cli.instants import InstantReader
 from celery_taskq_beat.cli.lookup import find_schedule, name_option
 from celery_taskq_beat.cli.options import zone_for, zone_option
 from celery_taskq_beat.cli.output import print_json, say, warn
-from celery_taskq_beat.cli.support import Progress, confirm, current_app, json_option, yes_option
+from celery_taskq_beat.cli.support import (
+    ProgressMeter,
+    confirm,
+    current_app,
+    json_option,
+    yes_option,
+)
 from celery_taskq_beat.model import Fire
 from celery_taskq_beat.reports.health import START_BEAT, status
 from celery_taskq_beat.reports.overview import store_time
@@ -147,7 +153,7 @@ def _cancel(handle: ScheduleHandle, as_json: bool) -> None:
 def _follow(app: Celery, handle: ScheduleHandle, started: Backfill, *, wait: bool) -> None:
     if wait:
         say("Ctrl-C stops only the watching; `backfill --cancel` stops the backfill.", err=True)
-    with Progress("Slots fired", started.slots) as progress:
+    with ProgressMeter("Slots fired", started.slots) as progress:
         while left := sum(it.slots for it in handle.pending_backfills() if it.id == started.id):
             progress(started.slots - left)
             if not status(app).beats:

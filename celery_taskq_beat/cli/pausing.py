@@ -8,7 +8,7 @@ from celery_taskq_beat.api.handle import ScheduleHandle
 from celery_taskq_beat.api.tagged import Tagged
 from celery_taskq_beat.cli.lookup import find_schedule, name_option
 from celery_taskq_beat.cli.output import say
-from celery_taskq_beat.cli.support import Progress, confirm, current_app, yes_option
+from celery_taskq_beat.cli.support import ProgressMeter, confirm, current_app, yes_option
 from celery_taskq_beat.reports.why_not import skip_in_words, why_stopped
 from celery_taskq_beat.reports.wording import counted, local_time, schedule_label
 
@@ -110,9 +110,9 @@ def _target(
     return find_schedule(current_app(), actor, name, exactly=exactly)
 
 
-def _change_all(verb: str, target: Tagged, change: Callable[[Progress], int]) -> None:
+def _change_all(verb: str, target: Tagged, change: Callable[[ProgressMeter], int]) -> None:
     total = len(target.identities)
-    with Progress("Schedules", total) as progress:
+    with ProgressMeter("Schedules", total) as progress:
         changed = change(progress)
     rest = f" {total - changed:,} more with the tag needed no change." if changed < total else ""
     say(f"{verb} {counted(changed, 'schedule')}.{rest}")

@@ -50,7 +50,7 @@ def confirm(question: str, *, yes: bool) -> None:
         raise TaskqError("Nothing was changed.")
 
 
-class Progress:
+class ProgressMeter:
     """Counts on standard error, once work has taken a second. Use it with `with`."""
 
     def __init__(self, label: str, total: int | None = None) -> None:
@@ -60,7 +60,7 @@ class Progress:
         self._shown_at = time.monotonic()
         self._is_line_open = False
 
-    def __enter__(self) -> "Progress":
+    def __enter__(self) -> "ProgressMeter":
         return self
 
     def __exit__(self, *_exception: object) -> None:

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, TextIO
 import click
 
 from celery_taskq_beat.cli.output import print_bullets, print_fields, print_json, say, warn
-from celery_taskq_beat.cli.support import Progress, current_app, json_option
+from celery_taskq_beat.cli.support import ProgressMeter, current_app, json_option
 from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.importers import SOURCES
 from celery_taskq_beat.reports.wording import counted, schedule_label
 
 if TYPE_CHECKING:
-    from celery_taskq_beat.importers.findings import OnProgress, Report
+    from celery_taskq_beat.importers.records import ImportReport, OnProgress
 
 ROWS_LEFT_OUT = 3  # an exit status
 _MOST_LISTED = 20  # of the rows that need no action
@@ -41,7 +41,7 @@ def export(file: str, decrypt: bool) -> None:
     from celery_taskq_beat.importers import exporting
 
     app = current_app(with_tasks=True)
-    with _output(file) as output, Progress("Exporting") as progress:
+    with _output(file) as output, ProgressMeter("Exporting") as progress:
         exported = exporting.export(output, decrypt=decrypt, app=app, on_progress=progress)
     for warning in exported.warnings:
         warn(warning)
@@ -103,33 +103,33 @@ def import_(source: str, location: str | None, dry_run: bool, as_json: bool) -> 
 
 @contextmanager
 def _progress_by_step() -> Iterator["OnProgress"]:
-    steps: dict[str, Progress] = {}
+    steps: dict[str, ProgressMeter] = {}
     with ExitStack() as showing:
 
         def on_progress(step: str, done: int, total: int) -> None:
             if step not in steps:
                 showing.close()
-                steps[step] = showing.enter_context(Progress(step, total))
+                steps[step] = showing.enter_context(ProgressMeter(step, total))
             steps[step](done)
 
         yield on_progress
 
 
-def _counts(report: "Report") -> dict[str, dict[str, int]]:
+def _counts(report: "ImportReport") -> dict[str, dict[str, int]]:
     counts: dict[str, dict[str, int]] = {}
     for (item, outcome), count in sorted(report.counts.items()):
         counts.setdefault(f"{item}s", {})[outcome] = count
     return counts
 
 
-def _as_json(report: "Report") -> dict[str, Any]:
+def _as_json(report: "ImportReport") -> dict[str, Any]:
     return vars(report) | {
         "counts": _counts(report),
         "notes": [note._asdict() for note in report.notes],
     }
 
 
-def _print(report: "Report") -> None:
+def _print(report: "ImportReport") -> None:
     totals = {
         item.capitalize(): ", ".join(f"{count:,} {outcome}" for outcome, count in counts.items())
         for item, counts in _counts(report).items()

@@ -17,7 +17,7 @@ from zoneinfo import ZoneInfo
 from celery import Celery
 
 from celery_taskq_beat.errors import InvalidInput, quoted
-from celery_taskq_beat.importers.findings import Entry, Found, require_size
+from celery_taskq_beat.importers.records import PeerContents, PeerEntry, require_size
 from celery_taskq_beat.model import values
 
 _SUFFIXES = (".db", ".dat", ".dir", ".bak", ".pag")
@@ -52,7 +52,7 @@ class _InertUnpickler(pickle.Unpickler):
         return _inert_type(f"{module}.{name}")
 
 
-def read(app: Celery, location: str | None) -> Found:
+def read(app: Celery, location: str | None) -> PeerContents:
     path = Path(location or app.conf.beat_schedule_filename).absolute()
     if path.suffix in _SUFFIXES and not dbm.whichdb(str(path)) and _parts(path.with_suffix("")):
         path = path.with_suffix("")  # Some formats add a suffix to the name that beat was given.
@@ -69,7 +69,7 @@ def read(app: Celery, location: str | None) -> Found:
             f"{path} cannot be read as stock beat's state file ({values.cause(error)}). "
             "Stop that beat, and import with the Python that it ran on."
         ) from None
-    return Found(str(path), entries)
+    return PeerContents(str(path), entries)
 
 
 def _parts(path: Path) -> list[Path]:
@@ -86,8 +86,8 @@ def _pickled_entries(path: Path) -> bytes:
             return bytes(shelf["entries"])
 
 
-def _entry(name: object, pickled: Any) -> Entry:
-    entry = Entry(str(name), "")
+def _entry(name: object, pickled: Any) -> PeerEntry:
+    entry = PeerEntry(str(name), "")
     with entry.noting_problems():
         _, task, last_run_at, runs, *_ = pickled.arguments
         entry.actor = values.key("task", task)

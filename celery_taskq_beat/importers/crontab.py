@@ -5,7 +5,7 @@ import re
 from celery import Celery
 
 from celery_taskq_beat.errors import InvalidInput, nearest, quoted
-from celery_taskq_beat.importers.findings import Entry, Found, read_file
+from celery_taskq_beat.importers.records import PeerContents, PeerEntry, read_file
 from celery_taskq_beat.timing.parsing import app_timezone, read_timezone, read_when
 
 _MAX_SIZE = 16 * 2**20
@@ -14,12 +14,12 @@ _LINE_END = re.compile(r"\r\n?|\n")  # `splitlines` would also end a comment at 
 _COMMENT = re.compile(r"(?:^|\s)#.*")
 
 
-def read(app: Celery, location: str | None) -> Found:
+def read(app: Celery, location: str | None) -> PeerContents:
     # Cron reads bytes, so comments and variables may be in any encoding.
     text = read_file(location, _MAX_SIZE).decode(errors="replace").replace("\ufeff", "")
     if "\0" in text:
         raise InvalidInput(f"{location} is not UTF-8 text. Save it as UTF-8.")
-    entries: list[Entry] = []
+    entries: list[PeerEntry] = []
     warnings: list[str] = []
     zone = None
     for number, whole in enumerate(_LINE_END.split(text), 1):
@@ -34,7 +34,7 @@ def read(app: Celery, location: str | None) -> Found:
             entries.append(_entry(app, line, number, zone))
     if any(not entry.problem and not entry.options["timezone"] for entry in entries):
         warnings.append(f"Lines with no CRON_TZ above them run in {app_timezone(app)}.")
-    return Found(str(location), entries, tuple(warnings))
+    return PeerContents(str(location), entries, tuple(warnings))
 
 
 def _zone(value: str, number: int) -> str | None:
@@ -44,11 +44,11 @@ def _zone(value: str, number: int) -> str | None:
         raise InvalidInput(f"Line {number}: {error}") from None
 
 
-def _entry(app: Celery, line: str, number: int, zone: str | None) -> Entry:
+def _entry(app: Celery, line: str, number: int, zone: str | None) -> PeerEntry:
     words = line.split()
     fields = words[: 1 if line.startswith("@") else 5]
     command = words[len(fields) :]
-    entry = Entry(f"line {number}", command[0] if len(command) == 1 else "")
+    entry = PeerEntry(f"line {number}", command[0] if len(command) == 1 else "")
     with entry.noting_problems():
         if "\ufffd" in line:
             raise InvalidInput("It is not UTF-8 text. Save the file as UTF-8.")

@@ -10,7 +10,14 @@ from typing import Any, get_args
 
 from celery_taskq_beat.errors import InvalidInput, TaskqError, nearest, quoted
 from celery_taskq_beat.fires.calls import call_of, name_of
-from celery_taskq_beat.importers.findings import Arrival, Cargo, Item, OnProgress, Report, read_file
+from celery_taskq_beat.importers.records import (
+    ImportReport,
+    IncomingRows,
+    IncomingSchedule,
+    Item,
+    OnProgress,
+    read_file,
+)
 from celery_taskq_beat.model import Call, DisabledBy, Holder, Kind, Owner, values
 from celery_taskq_beat.model.ids import fire_ids
 from celery_taskq_beat.model.options import STORED_OPTIONS
@@ -74,8 +81,12 @@ _SECTIONS: dict[str, tuple[Item, tuple[str, ...], tuple[str, ...]]] = {
 
 
 def read(
-    runtime: Runtime, location: str | None, report: Report, now: datetime, on_progress: OnProgress
-) -> Cargo:
+    runtime: Runtime,
+    location: str | None,
+    report: ImportReport,
+    now: datetime,
+    on_progress: OnProgress,
+) -> IncomingRows:
     document = _load(location)
     reader = _Reader(runtime, values.instant("exported_at", document.get("exported_at", now)), now)
     records = [
@@ -136,7 +147,7 @@ class _Reader:
     """It has a method for the records of each section."""
 
     def __init__(self, runtime: Runtime, exported_at: datetime, now: datetime) -> None:
-        self.cargo = Cargo(exported_at=exported_at)
+        self.cargo = IncomingRows(exported_at=exported_at)
         self._runtime = runtime
         self._definer = Definer(runtime)
         self._exported_at = exported_at
@@ -171,7 +182,7 @@ class _Reader:
                 due_at = written.due_at if "due_at" in standing else due_at_of(row, owed)
                 row = written._replace(due_at=due_at)
         self._claim("schedule", *row.identity)
-        self.cargo.schedules.append(Arrival(row, "export"))
+        self.cargo.schedules.append(IncomingSchedule(row, "export"))
 
     def one_offs(self, record: Record) -> None:
         run_at = values.instant("run_at", record["run_at"])

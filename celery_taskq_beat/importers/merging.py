@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 from hashlib import blake2b
 from typing import NamedTuple
 
-from celery_taskq_beat.importers.findings import Arrival, Outcome
+from celery_taskq_beat.importers.records import ImportResult, IncomingSchedule
 from celery_taskq_beat.model import Holder
 from celery_taskq_beat.model.rows import OnceRow, ScheduleRow
 from celery_taskq_beat.rules import edits
@@ -27,7 +27,7 @@ class Merged(NamedTuple):
     kept: str = ""  # why the source's version was not taken
 
 
-def merged(stored: ScheduleRow, arrival: Arrival, tag: str, now: datetime) -> Merged:
+def merged(stored: ScheduleRow, arrival: IncomingSchedule, tag: str, now: datetime) -> Merged:
     if arrival.origin == "export":
         return _with_export(stored, arrival.row, now)
     new, is_ours = arrival.row, tag in stored.tags
@@ -138,7 +138,7 @@ def was_imported(pending: OnceRow, receipts: Mapping[str, Holder]) -> bool:
 
 def one_off_outcome(
     new: OnceRow, pending: OnceRow | None, receipts: Mapping[str, Holder], has_fired: bool
-) -> tuple[Outcome, str]:
+) -> tuple[ImportResult, str]:
     """It is written if the outcome is `created` or `updated`."""
     came_before = has_fired or receipt_of(new) in receipts
     if pending is None:

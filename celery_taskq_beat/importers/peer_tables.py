@@ -13,7 +13,7 @@ from celery.schedules import crontab
 from kombu.utils.json import loads
 
 from celery_taskq_beat.errors import InvalidInput
-from celery_taskq_beat.importers.findings import Entry, Found
+from celery_taskq_beat.importers.records import PeerContents, PeerEntry
 from celery_taskq_beat.model import values
 from celery_taskq_beat.store import peers
 from celery_taskq_beat.store.engine.database import Database, parse_url
@@ -58,7 +58,7 @@ def _django_habits(settings: Any) -> _Habits:
     return _Habits(True, has_zones, stored_zone, local_zone, tuple(utc_columns))
 
 
-def read_django(app: Celery, location: str | None) -> Found:
+def read_django(app: Celery, location: str | None) -> PeerContents:
     settings: Any = getattr(sys.modules.get("django.conf"), "settings", None)
     has_settings = settings is not None and settings.configured
     habits = _django_habits(settings) if has_settings else _Habits(is_django=True)
@@ -74,14 +74,14 @@ def read_django(app: Celery, location: str | None) -> Found:
     return _read(peers.link_through_django(connection), where, habits)
 
 
-def read_sqlalchemy(app: Celery, location: str | None) -> Found:
+def read_sqlalchemy(app: Celery, location: str | None) -> PeerContents:
     url = parse_url(location or app.conf.get("beat_dburi") or "sqlite:///schedule.db", "LOCATION")
     database = Database(url, schema=app.conf.get("beat_schema") or None)
     where = f"{database} (beat_schema {database.schema})" if database.schema else str(database)
     return _read(peers.link_to(database), where, _Habits(is_django=False))
 
 
-def _read(linked: AbstractContextManager[Link], where: str, habits: _Habits) -> Found:
+def _read(linked: AbstractContextManager[Link], where: str, habits: _Habits) -> PeerContents:
     prefix = "django_celery_beat_" if habits.is_django else "celery_"
     with linked as link:
         tasks = peers.read_table(link, f"{prefix}periodictask")
@@ -98,7 +98,7 @@ def _read(linked: AbstractContextManager[Link], where: str, habits: _Habits) -> 
     }
     tasks.sort(key=lambda task: task["id"])
     entries = [_entry(task, timings, habits) for task in tasks]
-    return Found(where, entries, _zone_warnings([*tasks, *timings.values()], habits))
+    return PeerContents(where, entries, _zone_warnings([*tasks, *timings.values()], habits))
 
 
 def _zone_warnings(rows: list[Record], habits: _Habits) -> tuple[str, ...]:
@@ -113,10 +113,10 @@ def _zone_warnings(rows: list[Record], habits: _Habits) -> tuple[str, ...]:
     )
 
 
-def _entry(task: Record, timings: Mapping[tuple[str, Any], Record], habits: _Habits) -> Entry:
+def _entry(task: Record, timings: Mapping[tuple[str, Any], Record], habits: _Habits) -> PeerEntry:
     instant = habits.instant
     is_spent = task.get("one_off") and task["total_run_count"]
-    entry = Entry(task["name"], task["task"], enabled=bool(task["enabled"]) and not is_spent)
+    entry = PeerEntry(task["name"], task["task"], enabled=bool(task["enabled"]) and not is_spent)
     with entry.noting_problems():
         last_run_at, start_at = instant(task, "last_run_at"), instant(task, "start_time")
         entry.has_run = last_run_at is not None
@@ -185,7 +185,7 @@ def _send_options(task: Record, expires: datetime | None, habits: _Habits) -> di
     return options | ({"headers": headers} if headers else {})
 
 
-def _solar_advice(entry: Entry, timing: Record) -> str:
+def _solar_advice(entry: PeerEntry, timing: Record) -> str:
     place = (timing["event"].lower(), float(timing["latitude"]), float(timing["longitude"]))
     given = {"kwargs": entry.options["static_payload"]}
     given |= {name: entry.options[name] for name in ("args", "options", "max_runs")}

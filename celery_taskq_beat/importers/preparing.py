@@ -5,14 +5,14 @@ from datetime import datetime, timedelta
 
 from celery_taskq_beat.errors import InvalidInput, quoted
 from celery_taskq_beat.fires.calls import call_of, check_arguments
-from celery_taskq_beat.importers.findings import (
-    Arrival,
-    Cargo,
-    Entry,
+from celery_taskq_beat.importers.records import (
+    ImportReport,
+    ImportResult,
+    IncomingRows,
+    IncomingSchedule,
     Item,
     OnProgress,
-    Outcome,
-    Report,
+    PeerEntry,
     tag_of,
 )
 from celery_taskq_beat.model import Call, values
@@ -32,11 +32,11 @@ _ANY_INTERVAL = timedelta(days=1)  # for a timing that its bounds narrow to one 
 
 
 class Preparer:
-    def __init__(self, runtime: Runtime, report: Report, now: datetime) -> None:
+    def __init__(self, runtime: Runtime, report: ImportReport, now: datetime) -> None:
         self._runtime = runtime
         self._report = report
         self._now = now
-        self._cargo = Cargo()
+        self._cargo = IncomingRows()
         self._definer = Definer(runtime)
         self._task_ids = fire_ids(now)
         self._tags = (tag_of(report.source),)
@@ -49,7 +49,7 @@ class Preparer:
             for entry in entries_of(runtime.app, {})
         }
 
-    def prepare(self, entries: Sequence[Entry], on_progress: OnProgress) -> Cargo:
+    def prepare(self, entries: Sequence[PeerEntry], on_progress: OnProgress) -> IncomingRows:
         for number, entry in enumerate(entries, 1):
             try:
                 self._add(entry)
@@ -60,7 +60,7 @@ class Preparer:
         self._report.warn_of_unknown(self._actors, self._runtime.app.tasks)
         return self._cargo
 
-    def _add(self, entry: Entry) -> None:
+    def _add(self, entry: PeerEntry) -> None:
         name = declared_name(entry.name, {"task": entry.actor})
         actor = self._in_beat_schedule.get(name, entry.actor)
         identity = (str(getattr(actor, "name", actor)), name)
@@ -79,20 +79,20 @@ class Preparer:
         else:
             self._add_schedule(self._own(entry, self._definition(entry, entry.when)))
 
-    def _set_aside(self, entry: Entry, reason: str, *, obsolete: bool = False) -> None:
+    def _set_aside(self, entry: PeerEntry, reason: str, *, obsolete: bool = False) -> None:
         item: Item = "one-off" if entry.run_at else "schedule"
-        outcome: Outcome = "obsolete" if obsolete else "left out"
+        outcome: ImportResult = "obsolete" if obsolete else "left out"
         self._report.add(item, str(entry.actor), entry.name, outcome, reason)
         if entry.run_at and obsolete:
             self._cargo.withdrawn.append(entry.name)
 
-    def _add_schedule(self, arrival: Arrival) -> None:
+    def _add_schedule(self, arrival: IncomingSchedule) -> None:
         if arrival.row.identity in self._seen:
             raise InvalidInput("An earlier row has the same task and name. Keep one of them.")
         self._seen.add(arrival.row.identity)
         self._cargo.schedules.append(arrival)
 
-    def _add_one_off(self, entry: Entry, run_at: datetime) -> None:
+    def _add_one_off(self, entry: PeerEntry, run_at: datetime) -> None:
         end_at = entry.options["end_at"]
         if end_at and end_at < max(run_at, self._now):
             self._set_aside(entry, "It has expired.", obsolete=True)
@@ -112,7 +112,7 @@ class Preparer:
             self._add_schedule(self._own(entry, self._definition(entry, _ANY_INTERVAL)))
             self._cargo.withdrawn.append(entry.name)
 
-    def _spec(self, entry: Entry, when: object) -> CronScheduleSpec:
+    def _spec(self, entry: PeerEntry, when: object) -> CronScheduleSpec:
         options = {"catch_up": "latest", **entry.options}
         return CronScheduleSpec(entry.actor, when, name=entry.name, tags=self._tags, **options)
 
@@ -123,19 +123,19 @@ class Preparer:
         self._actors.add(call.actor)
         return call
 
-    def _definition(self, entry: Entry, when: object) -> Definition:
+    def _definition(self, entry: PeerEntry, when: object) -> Definition:
         spec = self._spec(entry, when)
         call = self._call(spec)
         definition = self._definer.define(spec, call, self._runtime.codec.encode(call))
         return definition._replace(kind="crontab") if entry.needs_both_days else definition
 
-    def _own(self, entry: Entry, definition: Definition) -> Arrival:
+    def _own(self, entry: PeerEntry, definition: Definition) -> IncomingSchedule:
         row = ScheduleRow.new(definition, self._now)
         if row.kind in (*INTERVALS, "rrule"):
             row = row._replace(anchor=entry.counts_from or row.start_at or self._now)
-        return Arrival(self._continued(row, entry), "peer", entry.counts_from)
+        return IncomingSchedule(self._continued(row, entry), "peer", entry.counts_from)
 
-    def _mirrored(self, entry: Entry, identity: Identity) -> Arrival:
+    def _mirrored(self, entry: PeerEntry, identity: Identity) -> IncomingSchedule:
         declared = {identity: self._declared[identity]}
         row = reconcile.changes(declared, {}, self._now, revert_auto_disables=False).created[0]
         for bound in ("end_at", "max_runs"):  # The other scheduler kept these beside the code's.
@@ -144,9 +144,9 @@ class Preparer:
                     f"{quoted(entry.name)} is declared in code, which lacks its {bound} of "
                     f"{value}. Add {bound!r} to the declaration."
                 )
-        return Arrival(self._continued(row, entry), "code", entry.counts_from)
+        return IncomingSchedule(self._continued(row, entry), "code", entry.counts_from)
 
-    def _continued(self, row: ScheduleRow, entry: Entry) -> ScheduleRow:
+    def _continued(self, row: ScheduleRow, entry: PeerEntry) -> ScheduleRow:
         """The row owing the slot that the other scheduler would have run next."""
         after = entry.counts_from
         if after and row.kind in (*INTERVALS, "local"):

@@ -12,7 +12,7 @@ from celery import Celery
 from celery.schedules import crontab, schedule
 
 from celery_taskq_beat.errors import ConfigurationError, InvalidInput, StoreUnavailable, quoted
-from celery_taskq_beat.importers.findings import Entry, Found
+from celery_taskq_beat.importers.records import PeerContents, PeerEntry
 from celery_taskq_beat.model import values
 from celery_taskq_beat.store.engine.bulk import chunks
 from celery_taskq_beat.timing.rrule_text import FREQUENCIES
@@ -25,7 +25,7 @@ _NUMBER_PARTS = (
 )  # fmt: skip
 
 
-def read(app: Celery, location: str | None) -> Found:
+def read(app: Celery, location: str | None) -> PeerContents:
     try:
         from redis import Redis, RedisError
     except ImportError:
@@ -61,7 +61,7 @@ def read(app: Celery, location: str | None) -> Found:
             f"{shown} has no RedBeat entries under the prefix {quoted(prefix)}. "
             "Check the database's number, and the setting redbeat_key_prefix."
         )
-    return Found(shown, entries)
+    return PeerContents(shown, entries)
 
 
 def _setting(app: Celery, name: str) -> Any:
@@ -78,7 +78,7 @@ def _client_options(app: Celery, url: str) -> dict[str, Any]:
     return options
 
 
-def _entries(client: Any, prefix: str) -> Iterator[Entry]:
+def _entries(client: Any, prefix: str) -> Iterator[PeerEntry]:
     declared = client.smembers(f"{prefix}:statics")
     for keys in chunks(sorted(client.zrange(f"{prefix}:schedule", 0, -1))):
         pipeline = client.pipeline(transaction=False)
@@ -86,7 +86,7 @@ def _entries(client: Any, prefix: str) -> Iterator[Entry]:
             pipeline.hmget(key, "definition", "meta")
         for key, fields in zip(keys, pipeline.execute(raise_on_error=False), strict=True):
             name = key.removeprefix(prefix.encode())
-            entry = Entry(name.decode(errors="replace"), "")
+            entry = PeerEntry(name.decode(errors="replace"), "")
             if name in declared:
                 entry.obsolete = "It came from beat_schedule, which no longer has it."
             with entry.noting_problems():
@@ -94,7 +94,7 @@ def _entries(client: Any, prefix: str) -> Iterator[Entry]:
             yield entry
 
 
-def _fill(entry: Entry, definition: bytes | None, meta: bytes | None) -> None:
+def _fill(entry: PeerEntry, definition: bytes | None, meta: bytes | None) -> None:
     if not definition:
         entry.obsolete = "It has no definition, so RedBeat would remove it."
         return

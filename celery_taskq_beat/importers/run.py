@@ -7,8 +7,8 @@ from celery import Celery
 
 from celery_taskq_beat.errors import InvalidInput, nearest, quoted
 from celery_taskq_beat.importers import SOURCES, celerybeat, crontab, document, peer_tables, redbeat
-from celery_taskq_beat.importers.findings import OnProgress, Report
 from celery_taskq_beat.importers.preparing import Preparer
+from celery_taskq_beat.importers.records import ImportReport, OnProgress
 from celery_taskq_beat.importers.storing import Storer
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.schedules.reconciling import require_own_store
@@ -31,7 +31,7 @@ def import_from(
     dry_run: bool = False,
     app: Celery | None = None,
     on_progress: OnProgress = lambda step, done, total: None,
-) -> Report:
+) -> ImportReport:
     """Stores every row that can be carried over, in one transaction, and lists the others."""
     source = source.strip().lower().replace("_", "-")
     if source not in SOURCES:
@@ -41,7 +41,7 @@ def import_from(
         )
     runtime = Runtime.of(app)
     runtime.app.loader.import_default_modules()
-    report = Report(source, str(runtime.database), dry_run)
+    report = ImportReport(source, str(runtime.database), dry_run)
     with ExitStack() as stack:
         database = runtime.database
         state = schema.inspect(database)

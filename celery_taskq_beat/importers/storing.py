@@ -7,7 +7,14 @@ from typing import TypeVar
 from celery_taskq_beat.api.editing import require_beats_can_read
 from celery_taskq_beat.errors import UnreadablePayload
 from celery_taskq_beat.importers import merging
-from celery_taskq_beat.importers.findings import Arrival, Cargo, OnProgress, Outcome, Report, tag_of
+from celery_taskq_beat.importers.records import (
+    ImportReport,
+    ImportResult,
+    IncomingRows,
+    IncomingSchedule,
+    OnProgress,
+    tag_of,
+)
 from celery_taskq_beat.model import Holder
 from celery_taskq_beat.model.ids import fire_ids
 from celery_taskq_beat.model.rows import Identity, OnceRow, ScheduleRow
@@ -29,7 +36,7 @@ _FORGOTTEN = (
 class Storer:
     """It works a chunk at a time, because a server ends a transaction that falls silent."""
 
-    def __init__(self, runtime: Runtime, link: Link, report: Report) -> None:
+    def __init__(self, runtime: Runtime, link: Link, report: ImportReport) -> None:
         self._runtime = runtime
         self._link = link
         self._report = report
@@ -38,7 +45,7 @@ class Storer:
         self._now = link.now()
         self._fire_ids = fire_ids(self._now)
 
-    def store(self, cargo: Cargo, on_progress: OnProgress) -> None:
+    def store(self, cargo: IncomingRows, on_progress: OnProgress) -> None:
         total = len(cargo.schedules) + len(cargo.one_offs) + len(cargo.keys)
         done = 0
 
@@ -66,13 +73,13 @@ class Storer:
         self._store_caps(cargo.caps)
 
     def _store_schedules(
-        self, arrivals: Sequence[Arrival], fired: dict[Identity, datetime]
+        self, arrivals: Sequence[IncomingSchedule], fired: dict[Identity, datetime]
     ) -> None:
         identities = [arrival.row.identity for arrival in arrivals]
         stored = schedules.by_identity(self._link, identities, lock=self._writes)
         created, changed = [], []
         for identity, arrival in zip(identities, arrivals, strict=True):
-            outcome: Outcome = "created"
+            outcome: ImportResult = "created"
             reason = ""
             if (old := stored.get(identity)) is None:
                 created.append(merging.recreated(arrival.row, fired.get(identity)))
@@ -100,7 +107,7 @@ class Storer:
                 pass
         return new
 
-    def _list_stale(self, cargo: Cargo) -> None:
+    def _list_stale(self, cargo: IncomingRows) -> None:
         named = {arrival.row.identity for arrival in cargo.schedules}
         page = schedules.page(self._link, None, tag=self._tag)
         while page:

@@ -36,7 +36,7 @@ from celery_taskq_beat.timing.series import (
     EPOCH,
     MICRO,
     Combined,
-    Listed,
+    ListedTimes,
     Series,
     Times,
     date_of,
@@ -89,7 +89,7 @@ class Recurrence(NamedTuple):
             elif not wait and not self.positions:
                 yield day, self.times
             elif not wait and (chosen := _chosen(self, period).get(day)):
-                yield day, Listed(chosen)
+                yield day, ListedTimes(chosen)
 
     def _passing(self, days: range) -> Iterator[int]:
         year, passing = range(0), 0
@@ -175,8 +175,8 @@ def _times(times: Combined, unit: int, interval: int, wait: int, picks: tuple[in
             and (unit > 1 or start % 60 in seconds)
         ]
     elif len(offsets) == 1:
-        return Listed(range(wait * unit + offsets[0], DAY, interval * unit))
-    return Listed(array("i", [start + offset for start in starts for offset in offsets]))
+        return ListedTimes(range(wait * unit + offsets[0], DAY, interval * unit))
+    return ListedTimes(array("i", [start + offset for start in starts for offset in offsets]))
 
 
 _EVERY = (tuple(range(24)), tuple(range(60)), tuple(range(60)))

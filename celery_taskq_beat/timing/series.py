@@ -75,7 +75,7 @@ class Combined(NamedTuple):
         return hours[hour] * 3600 + minutes[minute] * 60 + seconds[second]
 
 
-class Listed(NamedTuple):
+class ListedTimes(NamedTuple):
     seconds: Sequence[int]
 
     def before(self, second: int) -> int:
@@ -85,5 +85,5 @@ class Listed(NamedTuple):
         return self.seconds[position]
 
 
-Times = Combined | Listed
-MIDNIGHT = Listed((0,))
+Times = Combined | ListedTimes
+MIDNIGHT = ListedTimes((0,))

@@ -17,7 +17,7 @@ MAX_FILE_SIZE = 2**30
 _MOST_HINTS = 20
 
 Item = Literal["schedule", "one-off", "cap", "key"]
-Outcome = Literal[
+ImportResult = Literal[
     "created", "updated", "unchanged", "in code", "obsolete", "kept", "stale", "left out"
 ]
 # The step, and how many of how many rows it has done.
@@ -25,7 +25,7 @@ OnProgress = Callable[[str, int, int], None]
 
 
 @dataclass
-class Entry:
+class PeerEntry:
     """One row of another scheduler."""
 
     name: str
@@ -51,13 +51,13 @@ class Entry:
             self.problem = values.cause(error)
 
 
-class Found(NamedTuple):
+class PeerContents(NamedTuple):
     location: str  # with no password
-    entries: list[Entry]
+    entries: list[PeerEntry]
     warnings: tuple[str, ...] = ()
 
 
-class Arrival(NamedTuple):
+class IncomingSchedule(NamedTuple):
     """A schedule, as it would be stored if the store were empty."""
 
     row: ScheduleRow
@@ -69,21 +69,23 @@ class Note(NamedTuple):
     item: Item
     actor: str
     name: str
-    outcome: Outcome
+    outcome: ImportResult
     reason: str
 
 
 @dataclass
-class Report:
+class ImportReport:
     source: str
     store: str
     dry_run: bool
     location: str = ""
-    counts: Counter[tuple[Item, Outcome]] = field(default_factory=Counter)
+    counts: Counter[tuple[Item, ImportResult]] = field(default_factory=Counter)
     notes: list[Note] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
-    def add(self, item: Item, actor: str, name: str, outcome: Outcome, reason: str = "") -> None:
+    def add(
+        self, item: Item, actor: str, name: str, outcome: ImportResult, reason: str = ""
+    ) -> None:
         self.counts[item, outcome] += 1
         if reason:
             self.notes.append(Note(item, actor, name, outcome, reason))
@@ -99,10 +101,10 @@ class Report:
 
 
 @dataclass
-class Cargo:
+class IncomingRows:
     """Everything that an import may write."""
 
-    schedules: list[Arrival] = field(default_factory=list)
+    schedules: list[IncomingSchedule] = field(default_factory=list)
     one_offs: list[OnceRow] = field(default_factory=list)
     withdrawn: list[str] = field(default_factory=list)  # run keys that must no longer fire
     caps: dict[str, int] = field(default_factory=dict)
