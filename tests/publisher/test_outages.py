@@ -22,7 +22,7 @@ BOUND = 20  # seconds; without timeouts these calls never return
 
 @pytest.fixture(autouse=True)
 def short_timeout(monkeypatch):
-    for module in ("broker", "line", "rabbitmq"):
+    for module in ("broker", "connection", "rabbitmq"):
         monkeypatch.setattr(f"celery_taskq_beat.publisher.{module}.TIMEOUT", 1.5)
 
 
