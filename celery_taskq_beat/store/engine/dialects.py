@@ -161,7 +161,7 @@ class PostgreSQL(Dialect):
         def set_encoding(_dialect: object, _record: object, _args: object, given: Any) -> None:
             given["client_encoding"] = "utf8"
 
-        driver = import_module(f"celery_taskq_beat.store.timed_{engine.driver}")
+        driver = import_module(f"celery_taskq_beat.store.engine.timed_{engine.driver}")
         driver.prepare(engine, timeout, _milliseconds(timeout))
 
     def clock(self, offset: timedelta) -> ColumnElement[Any]:
