@@ -107,3 +107,17 @@ def nearest(word: str, known: Iterable[str]) -> str:
     matches = [name for name in by_lower if name.endswith(f".{word}")]
     matches = matches or difflib.get_close_matches(word, by_lower, n=1)
     return f" Did you mean {by_lower[matches[0]]!r}?" if matches else ""
+
+
+def if_mistyped(word: str, known: Iterable[str]) -> str:
+    """Like `nearest`, but only for a slip of a letter or so: `biweekly` does not mean `weekly`."""
+    from difflib import SequenceMatcher
+
+    typed = word.strip().lower().lstrip("@")
+
+    def is_close(name: str) -> bool:
+        name = name.lower().lstrip("@")
+        is_alike = SequenceMatcher(None, typed, name).ratio() >= 0.8
+        return abs(len(name) - len(typed)) <= 1 and is_alike
+
+    return nearest(word, filter(is_close, known))

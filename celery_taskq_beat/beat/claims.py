@@ -12,7 +12,7 @@ from celery_taskq_beat.model.events import Report, about_fire, about_schedule
 from celery_taskq_beat.model.ids import fire_ids
 from celery_taskq_beat.model.rows import OnceRow, ScheduleRow
 from celery_taskq_beat.rules.admission import Earlier, Ledger
-from celery_taskq_beat.rules.claims import OnceOutcome, Outcome, Patience, Plan
+from celery_taskq_beat.rules.claims import OneOffDecisions, Patience, Plan, SlotDecisions
 from celery_taskq_beat.rules.healing import counted_from
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import (
@@ -70,7 +70,7 @@ class Claimer:
             ids = [plan.row.schedule_id for plan in exclusive]
             ledger = open_ledger(link, self._runtime, policies, wait=False, schedule_ids=ids)
             claim.report.at = now = link.now()
-            outcome = Outcome(ledger, now, fire_ids(now), self._patience)
+            outcome = SlotDecisions(ledger, now, fire_ids(now), self._patience)
             replaced = []
             for plan in won:
                 if plan.row.actor in ledger.locked_out:
@@ -116,7 +116,7 @@ class Claimer:
             )
             taken = keys.holders(link, [row.idempotency_key for row in rows if row.idempotency_key])
             claim.report.at = now = link.now()
-            outcome = OnceOutcome(ledger, now, fire_ids(now), self._patience.retry_delay, taken)
+            outcome = OneOffDecisions(ledger, now, fire_ids(now), self._patience.retry_delay, taken)
             for row, call in zip(rows, calls, strict=True):
                 if versions.get(row.id) != row.version:
                     claim.report.lost_claims.append(row.actor)
@@ -176,7 +176,7 @@ class Claimer:
             report.lost_claims += [plan.row.actor for plan in plans if plan.row.id not in kept]
         return won
 
-    def _messages(self, outcome: Outcome) -> list[Outgoing]:
+    def _messages(self, outcome: SlotDecisions) -> list[Outgoing]:
         """Slots of one schedule get a call each, since users' code may change it as it is sent."""
         messages, previous = [], None
         for fire, call in outcome.fires:
@@ -221,7 +221,7 @@ def _cancels_other(plan: Plan) -> bool:
 
 
 def _decide_in_place_of(
-    earlier: Sequence[Earlier], plan: Plan, outcome: Outcome, ledger: Ledger
+    earlier: Sequence[Earlier], plan: Plan, outcome: SlotDecisions, ledger: Ledger
 ) -> list[str]:
     """Gives the fires to revoke, which is none unless the new slot does fire."""
     row, fired = plan.row, len(outcome.fires)

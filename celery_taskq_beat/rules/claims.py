@@ -103,7 +103,7 @@ def fire_of(
     )  # fmt: skip
 
 
-class Outcome:
+class SlotDecisions:
     """Decides a batch's plans one by one, and gathers what the claim must write and report."""
 
     def __init__(
@@ -223,7 +223,7 @@ class Outcome:
         )
 
 
-class OnceOutcome:
+class OneOffDecisions:
     """A one-off fires, or waits. Only a taken idempotency key removes it without a fire."""
 
     def __init__(

@@ -10,9 +10,8 @@ from datetime import date
 from functools import lru_cache
 from typing import NamedTuple
 
-from celery_taskq_beat.errors import InvalidInput, quoted
+from celery_taskq_beat.errors import InvalidInput, if_mistyped, quoted
 from celery_taskq_beat.timing.series import Combined, Times, date_of, day_of
-from celery_taskq_beat.timing.spelling import if_mistyped
 
 MINUTE, HOUR, MONTH_DAY, MONTH, WEEKDAY, SECOND, YEAR = range(7)
 FIELD_NAMES = ("minute", "hour", "day of month", "month", "weekday", "second", "year")

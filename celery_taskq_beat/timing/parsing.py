@@ -12,7 +12,7 @@ from pathlib import PurePath
 from typing import Any, NoReturn
 from uuid import UUID
 
-from celery_taskq_beat.errors import InvalidInput, quoted
+from celery_taskq_beat.errors import InvalidInput, if_mistyped, quoted
 from celery_taskq_beat.model import Kind, Timing, values
 from celery_taskq_beat.timing.calendars import PREFIX, calendar_hint, read_calendar
 from celery_taskq_beat.timing.cron import ALIASES, FIELD_NAMES, HASHED, field_text, parse_cron
@@ -23,7 +23,6 @@ from celery_taskq_beat.timing.quartz import refuse_quartz, seconds_first_hint
 from celery_taskq_beat.timing.rrule_text import looks_like_rule, parse_rule
 from celery_taskq_beat.timing.series import EPOCH
 from celery_taskq_beat.timing.slots import next_slot
-from celery_taskq_beat.timing.spelling import if_mistyped
 from celery_taskq_beat.timing.zones import read_timezone
 
 __all__ = [

@@ -5,10 +5,9 @@ from datetime import datetime
 from functools import lru_cache
 from typing import NamedTuple
 
-from celery_taskq_beat.errors import InvalidInput, quoted
+from celery_taskq_beat.errors import InvalidInput, if_mistyped, quoted
 from celery_taskq_beat.model import values
 from celery_taskq_beat.timing.series import DAY, wall_of
-from celery_taskq_beat.timing.spelling import if_mistyped
 from celery_taskq_beat.timing.zones import read_timezone
 
 FREQUENCIES = ("yearly", "monthly", "weekly", "daily", "hourly", "minutely", "secondly")
