@@ -34,10 +34,9 @@ def of_forecast(forecast: Forecast, zone: str) -> Chart | None:
     busiest = max(hours, key=lambda hour: hour.slots + hour.one_offs)
     if not (most := busiest.slots + busiest.one_offs):
         return None
-    is_estimate = forecast.sampled_schedules or forecast.are_one_offs_estimated
 
     def number(value: int, noun: str) -> str:
-        return f"about {counted(rounded(value), noun)}" if is_estimate else counted(value, noun)
+        return f"at least {counted(value, noun)}" if forecast.is_partial else counted(value, noun)
 
     top, bars = _round_above(most), []
     for position, (start, slots, one_offs) in enumerate(hours):
@@ -83,10 +82,6 @@ def of_fires(
     ]
     summary = f"median {span(known[len(known) // 2])}, at most {span(known[-1])}"
     return Chart(bars, max(len(bars), _FEWEST_COLUMNS), span(top), span(top / 2), summary)
-
-
-def rounded(estimate: int) -> int:
-    return int(float(f"{estimate:.2g}"))
 
 
 def _round_above(value: float) -> int:

@@ -12,7 +12,7 @@ from celery_taskq_beat.model import UNSUCCESSFUL, SkipReason
 from celery_taskq_beat.model.rows import ScheduleRow
 from celery_taskq_beat.model.values import printable
 from celery_taskq_beat.reports import why_not, wording
-from celery_taskq_beat.reports.overview import Outcome
+from celery_taskq_beat.reports.overview import SlotResult
 from celery_taskq_beat.rules.owed import ON_TIME
 from celery_taskq_beat.timing.descriptions import describe
 
@@ -41,7 +41,7 @@ def _with_code(text: str) -> Markup:
     return Markup().join(code.format(it) if n % 2 else it for n, it in enumerate(pieces))
 
 
-def _why_in_brief(row: ScheduleRow, outcomes: Sequence[Outcome]) -> str | None:
+def _why_in_brief(row: ScheduleRow, outcomes: Sequence[SlotResult]) -> str | None:
     """What a row of the list can tell without reading more."""
     if row.consecutive_failures and not row.retired and row.disabled_by in (None, "auto"):
         return row.last_fire_error
@@ -76,7 +76,6 @@ _environment.filters |= {
     "seconds": lambda seconds: wording.span(timedelta(seconds=seconds)),
     "tone": lambda state: _TONE_OF.get(state, "idle"),
     "with_code": _with_code,
-    "rounded": charts.rounded,
     "lateness": charts.lateness,
     "duration": charts.duration,
 }

@@ -135,7 +135,7 @@ def _read(runtime: Runtime, link: Link, store: StoreStatus) -> Status:
     caps = actors.all_caps(link)
     blocked = _blocked_actors(runtime, link, cutoff, caps)
 
-    def overdue(found: health.Found, examples: list[Identity] | None = None) -> Overdue:
+    def overdue(found: health.Matches, examples: list[Identity] | None = None) -> Overdue:
         return Overdue(found.total, found.first and now - found.first, tuple(examples or ()))
 
     def troubled(count: Count, examples: list[Identity]) -> Troubled:
@@ -185,7 +185,7 @@ def _workers(link: Link, now: datetime) -> Workers:
 def _blocked_actors(
     runtime: Runtime, link: Link, cutoff: datetime, caps: Mapping[str, int]
 ) -> set[str]:
-    """Those whose late one-offs queue behind a rule. Another actor's may lie behind theirs."""
+    """The actors whose late one-offs are waiting for a singleton or a cap."""
     blocked: set[str] = set()
     while late := health.late_one_off_actors(link, cutoff, blocked):
         if not late <= runtime.app.tasks.keys():

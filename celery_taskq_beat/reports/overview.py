@@ -15,9 +15,9 @@ from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import fires, history, one_offs
 from celery_taskq_beat.store.reports import listing, overview
 from celery_taskq_beat.store.reports.listing import Position, Wanted
-from celery_taskq_beat.store.reports.overview import Outcome
+from celery_taskq_beat.store.reports.overview import SlotResult
 
-__all__ = ["Outcome", "Position"]
+__all__ = ["Position", "SlotResult"]
 
 PAGE_SIZE = 25
 OUTCOMES_SHOWN = 10
@@ -26,14 +26,14 @@ STATE_FILTERS = tuple(listing.FILTERS)
 _SHOWN = 5
 
 
-class Listed(NamedTuple):
+class ScheduleSummary(NamedTuple):
     row: ScheduleRow  # without its payload
-    outcomes: list[Outcome]  # oldest first
+    outcomes: list[SlotResult]  # oldest first
 
 
-class Listing(NamedTuple):
+class SchedulePage(NamedTuple):
     now: datetime
-    schedules: list[Listed]
+    schedules: list[ScheduleSummary]
     following: Position | None  # where the next page starts
     is_complete: bool  # `False` if a quick search may have passed matches over
     actors: list[str]
@@ -64,7 +64,7 @@ def browse(
     state: str | None = None,
     after: Position | None = None,
     thorough: bool = False,
-) -> Listing:
+) -> SchedulePage:
     """A page of schedules by next fire. With `thorough`, a search may read every schedule."""
     wanted = Wanted(
         values.optional(values.key, "The search", text),
@@ -80,10 +80,10 @@ def browse(
         rows = found[:PAGE_SIZE]
         for outcome in overview.recent_outcomes(link, [row.id for row in rows], OUTCOMES_SHOWN):
             outcomes[outcome.schedule_id].append(outcome)
-    return Listing(
+    return SchedulePage(
         now,
         [
-            Listed(row, sorted(outcomes[row.id], key=lambda o: o.at)[-OUTCOMES_SHOWN:])
+            ScheduleSummary(row, sorted(outcomes[row.id], key=lambda o: o.at)[-OUTCOMES_SHOWN:])
             for row in rows
         ],
         Position(rows[-1].due_at, rows[-1].id) if len(found) > PAGE_SIZE else None,

@@ -14,9 +14,7 @@ from celery_taskq_beat import (
 )
 from celery_taskq_beat.reports import overview
 from celery_taskq_beat.reports.forecast import forecast
-from celery_taskq_beat.store import tables
 from tests.admin.client import on_every_database
-from tests.support.databases import execute
 
 pytestmark = on_every_database
 
@@ -102,24 +100,23 @@ def test_the_coming_day_is_what_then_fires(app, beat, task, zone):
         (seen["schedule", hour], seen["once", hour]) for hour in range(24)
     ]
     assert first.minute == (0 if zone == "UTC" else 30)
-    assert (coming.sampled_schedules, coming.are_one_offs_estimated) == (None, False)
+    assert not coming.is_partial
 
 
-def test_a_large_store_is_estimated_and_says_so(app, operator, migrated_url, task):
+def test_a_large_store_is_counted_in_part_and_says_so(app, operator, task):
     create_schedules(
-        CronScheduleSpec(task, "0 20 * * *" if n % 2 else "0 4 * * *", name=f"t{n}")
-        for n in range(4500)
+        CronScheduleSpec(task, "0 20 * * *" if n % 5 == 0 else "0 4 * * *", name=f"t{n}")
+        for n in range(2000)
     )
-    execute(migrated_url, tables.schedules.delete().where(tables.schedules.c.id % 3 == 0))
     create_schedule(task, "1s", name="frequent")
     schedule_many(OneOff(task, run_in="2h" if n % 2 else "2d") for n in range(3000))
 
     hours = {hour.start.hour: hour for hour in forecast(app).hours}
 
     assert hours[17].slots == 3600
-    assert hours[20].slots - 3600 == pytest.approx(1500, rel=0.3)
-    assert hours[4].slots - 3600 == pytest.approx(1500, rel=0.3)
-    assert hours[17].one_offs == pytest.approx(1500, rel=0.15)
+    assert hours[20].slots - 3600 == 400  # some among the soonest, and none counted twice
+    assert hours[4].slots - 3600 == 1000  # of 1,600
+    assert hours[17].one_offs == 1000  # of 1,500
     text = operator.open("/").text
-    assert "Slots are estimated" in text and "One-offs in busy hours are estimated" in text
-    assert "1,000+ pending About 3,000, by a sample" in text
+    assert "At least" in text and "too large to count in full" in text
+    assert "1,000+ pending" in text

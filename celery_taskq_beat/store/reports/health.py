@@ -31,17 +31,17 @@ class Count:
         return f"{self.value:,}{'+' if self.is_more else ''}"
 
 
-class Found(NamedTuple):
+class Matches(NamedTuple):
     total: Count
     first: Any  # the least value, by default of the index's column
 
 
-def _find(link: Link, indexed: Any, *conditions: Any, least: Any = None) -> Found:
-    """The order keeps a planner from betting that a table scan meets the limit soon."""
+def _find(link: Link, indexed: Any, *conditions: Any, least: Any = None) -> Matches:
+    """Counts up to `MOST` rows. Without the ORDER BY, a planner might scan the table."""
     value = (indexed if least is None else least).label("value")
     rows = select(value).where(*conditions).order_by(indexed).limit(MOST + 1)
     number, first = link.execute(select(func.count(), func.min(rows.subquery().c.value))).one()
-    return Found(Count(min(number, MOST), number > MOST), first)
+    return Matches(Count(min(number, MOST), number > MOST), first)
 
 
 def enabled_schedules(link: Link) -> Count:
@@ -68,7 +68,7 @@ def failing_schedules(link: Link) -> tuple[Count, list[Identity]]:
 
 def overdue_schedules(
     link: Link, cutoff: datetime, pending_timeout: timedelta
-) -> tuple[Found, list[Identity]]:
+) -> tuple[Matches, list[Identity]]:
     is_overdue = (
         schedules.c.due_at <= cutoff,
         ~_is_held(link, cutoff, pending_timeout),
@@ -94,7 +94,7 @@ def is_held(link: Link, schedule_id: int, cutoff: datetime, pending_timeout: tim
 
 
 def _is_held(link: Link, cutoff: datetime, pending_timeout: timedelta) -> ColumnElement[bool]:
-    """Behind an unfinished fire, or one that ended too lately for beat to be blamed."""
+    """The schedule waits for an unfinished fire, or for one that has only just ended."""
     its_own = fires.c.schedule_id == schedules.c.id
     newest_first = (fires.c.schedule_id.desc(), fires.c.id.desc())
     latest = select(fires.c.seen_at).where(its_own).order_by(*newest_first).limit(1)
@@ -125,7 +125,7 @@ def pending_one_offs(link: Link) -> Count:
     return _find(link, once.c.due_at).total
 
 
-def late_one_offs(link: Link, cutoff: datetime, without_actors: Collection[str]) -> Found:
+def late_one_offs(link: Link, cutoff: datetime, without_actors: Collection[str]) -> Matches:
     due_at = once.c.due_at
     return _find(link, due_at, due_at <= cutoff, once.c.actor.not_in(without_actors))
 
@@ -138,7 +138,7 @@ def late_one_off_actors(link: Link, cutoff: datetime, without_actors: Collection
 
 
 def blocked_one_offs(link: Link, cutoff: datetime, actors: Collection[str]) -> Count:
-    is_theirs = once.c.actor.in_(actors).is_(True)  # hides an index that has future ones too
+    is_theirs = once.c.actor.in_(actors).is_(True)  # Its index has future rows too.
     return _find(link, once.c.due_at, once.c.due_at <= cutoff, is_theirs).total
 
 
@@ -160,7 +160,7 @@ def has_moved(link: Link, actor: str, since: datetime) -> bool:
     return link.execute(query.limit(1)).first() is not None
 
 
-def unsent_fires(link: Link, cutoff: datetime) -> Found:
+def unsent_fires(link: Link, cutoff: datetime) -> Matches:
     """`first` is when the oldest was made, which a new lease does not change."""
     unsent = (fires.c.state == "unsent", fires.c.error.is_(None), fires.c.created_at <= cutoff)
     return _find(link, fires.c.seen_at, *unsent, least=fires.c.created_at)

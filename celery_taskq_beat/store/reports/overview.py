@@ -1,4 +1,4 @@
-"""Bounded reads for the admin pages: recent outcomes, failures, and samples of what is coming."""
+"""Bounded reads for the admin pages: recent outcomes, failures, and what is coming."""
 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
@@ -9,21 +9,20 @@ from sqlalchemy import Executable, Table, bindparam, func, literal_column, selec
 
 from celery_taskq_beat.model import UNSUCCESSFUL, Fire
 from celery_taskq_beat.store.engine.link import Link
-from celery_taskq_beat.store.engine.queries import rows_among
 from celery_taskq_beat.store.history import FIRE_COLUMNS
 from celery_taskq_beat.store.tables import fires, once, schedules, skips
 
 _SIZE_STEP = 5  # Statements are built for a multiple of this many schedules, so few are kept.
 
 
-class Outcome(NamedTuple):
+class SlotResult(NamedTuple):
     schedule_id: int
     at: datetime  # when it was decided
     result: str  # a fire's state, or the reason for a skip
     was_fired: bool
 
 
-def recent_outcomes(link: Link, schedule_ids: Sequence[int], each: int) -> list[Outcome]:
+def recent_outcomes(link: Link, schedule_ids: Sequence[int], each: int) -> list[SlotResult]:
     """The latest `each` fires and `each` skips of every schedule, oldest first within a kind."""
     if not schedule_ids:
         return []
@@ -32,7 +31,10 @@ def recent_outcomes(link: Link, schedule_ids: Sequence[int], each: int) -> list[
     outcomes = []
     for table, result in ((fires, "state"), (skips, "reason")):
         rows = link.execute(link.prepared(_recent, table, result, size, each), bound).all()
-        outcomes += [Outcome(row[1], row[2], row[3], table is fires) for row in sorted(rows)]
+        outcomes += [
+            SlotResult(schedule_id=schedule_id, at=at, result=word, was_fired=table is fires)
+            for _id, schedule_id, at, word in sorted(rows)
+        ]
     return outcomes
 
 
@@ -66,38 +68,26 @@ def schedules_due_before(link: Link, end: datetime, limit: int) -> list[int]:
     )
 
 
-def schedule_ids(link: Link) -> range:
-    return _ids(link, schedules)
-
-
-def one_off_ids(link: Link) -> range:
-    return _ids(link, once)
-
-
-def _ids(link: Link, table: Table) -> range:
-    """From the lowest id to the highest. Not all of them are in use."""
-    ends = (select(end(table.c.id)).scalar_subquery() for end in (func.min, func.max))
-    low, high = link.execute(select(*ends)).one()
-    return range(0) if low is None else range(low, high + 1)
-
-
-def one_off_times(link: Link, ids: Sequence[int]) -> list[datetime]:
-    return [row[0] for row in rows_among(link, _one_off_times, ids)]
-
-
-def _one_off_times(link: Link) -> Executable:
-    return select(once.c.run_at).where(link.dialect.among(once.c.id, "keys"))
+def schedules_between(link: Link, edges: Sequence[datetime], most: int) -> list[int]:
+    """How many are next due between each edge and the next, counting no further than `most`."""
+    return _count_between(link, schedules, "due_at", edges, most)
 
 
 def one_offs_between(link: Link, edges: Sequence[datetime], most: int) -> list[int]:
-    """How many are due between each edge and the next, counting no further than `most`."""
-    statement = link.prepared(_one_offs_between, len(edges) - 1, most)
+    """How many are to run between each edge and the next, counting no further than `most`."""
+    return _count_between(link, once, "run_at", edges, most)
+
+
+def _count_between(
+    link: Link, table: Table, column: str, edges: Sequence[datetime], most: int
+) -> list[int]:
+    statement = link.prepared(_counts, table, column, len(edges) - 1, most)
     return list(link.execute(statement, {f"edge{n}": at for n, at in enumerate(edges)}).one())
 
 
-def _one_offs_between(_link: Link, spans: int, most: int) -> Executable:
+def _counts(_link: Link, table: Table, column: str, spans: int, most: int) -> Executable:
     def count(n: int) -> Any:
-        at = once.c.run_at
+        at = table.c[column]
         within = select(at).where(at >= bindparam(f"edge{n}"), at < bindparam(f"edge{n + 1}"))
         counted = within.order_by(at).limit(literal_column(str(most))).subquery()
         return select(func.count()).select_from(counted).scalar_subquery()
