@@ -28,8 +28,8 @@ class Tenancy(NamedTuple):
 
 
 def read_tenancy(link: Link, *, lock: bool = False) -> Tenancy:
-    """Whose store this is, and which declarations it holds. The lock is reconciling's."""
-    query = select(store.c.app, store.c.fingerprint)
+    """The store's app and the fingerprint of its declarations. Lock it to reconcile them."""
+    query = select(*store.c[Tenancy._fields])
     return Tenancy(*link.execute(query.with_for_update() if lock else query).one())
 
 
@@ -57,7 +57,7 @@ def live(link: Link) -> list[LiveBeat]:
 
 def _live(link: Link) -> Executable:
     return (
-        select(*beats.c[tuple(n for n in LiveBeat._fields if n != "youth")], fingerprints.c.id)
+        select(*(fingerprints.c.id if n == "youth" else beats.c[n] for n in LiveBeat._fields))
         .join(fingerprints, fingerprints.c.fingerprint == beats.c.fingerprint)
         .where(beats.c.seen_at > link.clock(-BEAT_LEASE))
         .where(beats.c.seen_at < link.clock(_STAMPED_AHEAD))
@@ -66,7 +66,7 @@ def _live(link: Link) -> Executable:
 
 
 def last_seen(link: Link, beat_ids: list[str]) -> dict[str, datetime]:
-    """Of live and dead beats. One that stopped in order is left out."""
+    """The last heartbeats of these beats, live or dead. One that shut down cleanly has none."""
     query = select(beats.c.id, beats.c.seen_at).where(beats.c.id.in_(beat_ids))
     return {row.id: row.seen_at for row in link.execute(query)}
 

@@ -21,18 +21,18 @@ unindexed_state = func.coalesce(fires.c.state, "")
 
 
 def blocking(link: Link, pending_timeout: timedelta) -> ColumnElement[bool]:
-    """Unfinished, and not so long in the broker that it is taken to be gone."""
+    """A fire blocks while unfinished, unless it has sat in the broker for `pending_timeout`."""
     return and_(fires.c.state.in_(UNFINISHED), _is_expected(link, pending_timeout))
 
 
 def blocking_its_schedule(link: Link, pending_timeout: timedelta) -> ColumnElement[bool]:
-    """The same, for queries that go by schedule."""
+    """As `blocking`, spelled so that the planner uses the index by schedule."""
     is_unfinished = and_(fires.c.finished_at.is_(None), unindexed_state.in_(UNFINISHED))
     return and_(is_unfinished, _is_expected(link, pending_timeout))
 
 
 def has_blocking_fire(link: Link, pending_timeout: timedelta) -> ColumnElement[bool]:
-    """A condition on schedules."""
+    """A condition on the schedules table: the schedule has a blocking fire."""
     its_own = select(fires.c.schedule_id).where(fires.c.schedule_id == schedules.c.id)
     return by_schedule(its_own.where(blocking_its_schedule(link, pending_timeout))).exists()
 

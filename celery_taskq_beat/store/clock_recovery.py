@@ -115,7 +115,7 @@ def restamp_fires(link: Link, after_id: str) -> str | None:
 def restamp_older_fires(link: Link) -> bool:
     """One page of older fires that were sent, run or ended meanwhile. Tells if more follow."""
     now = link.now()
-    states = list(FireState)  # Naming them lets the index serve.
+    states = list(FireState)  # A condition on state lets the planner use its index.
     # A message's eta, and a retry's, put `seen_at` ahead on purpose.
     is_waiting = fires.c.state.in_(("sent", "retrying"))
     is_wrong = or_(~is_waiting, fires.c.sent_at > now, fires.c.started_at > now)
@@ -127,7 +127,7 @@ def restamp_older_fires(link: Link) -> bool:
 
 
 def restamp_the_rest(link: Link) -> None:
-    """Heartbeats, leases and retries. Beats' own go last: they are the sign to do all this."""
+    """Resets leases and retries, then heartbeats: while one is ahead, recovery starts again."""
     now = link.now()
     postponed = and_(once.c.due_at > now, once.c.due_at > once.c.run_at)
     retry_at = case((once.c.run_at > now, once.c.run_at), else_=link.clock())

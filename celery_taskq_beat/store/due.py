@@ -29,7 +29,10 @@ Share = tuple[int, int]  # this beat's place among the live ones, and their numb
 
 _TABLES: dict[Queue, Table] = {"schedules": schedules, "once": once, "backfills": backfills}
 _NOT_PLANNED_WITH = ("description", "created_at", "updated_at", "disabled_note", "owner")
-_BACKFILL_PROGRESS = tuple(name for name in Progress._fields if name in backfills.c)
+# `update_rows` takes the key first.
+_PROGRESS = ("id", *(name for name in Progress._fields if name != "id"))
+_BACKFILL_PROGRESS = tuple(name for name in _PROGRESS if name in backfills.c)
+_progress = attrgetter(*_PROGRESS)
 _backfill_progress = attrgetter(*_BACKFILL_PROGRESS)
 
 
@@ -133,10 +136,10 @@ def _slots(link: Link, table: Table, with_factory: bool, pending_timeout: timede
     instead: dict[str, Any] = dict.fromkeys(_NOT_PLANNED_WITH, null())
     if is_backfill := table is backfills:
         instead |= dict(backfills.c.items())
-        instead["carry"] = null()  # It takes the timing's own slots, whatever became of them.
+        instead["carry"] = null()  # A backfill ignores slots that edits added or removed.
         instead |= {"backfill_of": backfills.c.schedule_id, "backfill_end": backfills.c.last_slot}
     factory = schedules.c.payload_factory
-    # A held row stays due, and out of sight until its turn comes: waiting writes nothing.
+    # A held row stays due, but is filtered out until its previous fire ends. So waiting is free.
     is_busy = has_blocking_fire(link, pending_timeout)
     query = select(*row_columns(**instead, payload=light_payload(schedules))).where(
         factory.is_not(None) if with_factory else factory.is_(None),
@@ -164,7 +167,7 @@ def _lock(link: Link, table: Table) -> Executable:
 def advance(link: Link, queue: Queue, progress: Sequence[Progress]) -> None:
     """Moves locked schedules or backfills on. A backfill with nothing left is removed."""
     if queue == "schedules":
-        update_rows(link, schedules, Progress._fields, progress)
+        update_rows(link, schedules, _PROGRESS, list(map(_progress, progress)))
         return
     unfinished = [_backfill_progress(step) for step in progress if step.due_at]
     update_rows(link, backfills, _BACKFILL_PROGRESS, unfinished)

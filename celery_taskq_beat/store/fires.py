@@ -51,7 +51,7 @@ def take_over(
     `lapsed`, if asked for.
     """
     rows = link.execute(link.prepared(_takeable, own, lapsed), {"me": sender, "most": limit}).all()
-    copies = {row[0]: row[-1] + 1 for row in rows}
+    copies = {row.id: row.copy + 1 for row in rows}
     taken = with_heavy_payloads(link, fires, [NewFire(*row[:-1]) for row in rows])
     now = link.now()
     leases = [(fire.id, copies[fire.id], sender, now) for fire in taken]

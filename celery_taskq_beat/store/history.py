@@ -36,7 +36,7 @@ def fire_page(link: Link, wanted: FireFilter, after: Fire | None, limit: int) ->
     """The next fires, newest first."""
     given = {name: value for name, value in wanted._asdict().items() if value is not None}
     conditions: list[Any] = [fires.c[name] == given[name] for name in given if name in fires.c]
-    if link.dialect.name == "sqlite" and _has_many_candidates(link, given):
+    if not link.dialect.has_statistics and _has_many_candidates(link, given):
         # With no statistics, SQLite would sort them all for every page. This hides their index.
         conditions = [and_(*conditions).is_(True)]
     conditions += [has_tag(fires, wanted.tag)] if wanted.tag is not None else []

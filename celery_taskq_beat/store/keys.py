@@ -23,9 +23,10 @@ def take(link: Link, candidates: Sequence[NewFire]) -> dict[str, Holder]:
     wanted = sorted(first)
     if not wanted:
         return {}
-    release(link, [row[:2] for row in rows_among(link, _holders, wanted, True)])
+    freed = rows_among(link, _holders, wanted, True)
+    release(link, [(row.idempotency_key, row.fire_id) for row in freed])
     rows = [(key, first[key].id, first[key].task_id) for key in wanted]
-    insert_rows(link, link.prepared(_insert), tuple(keys.c.keys()), rows)
+    insert_rows(link, link.prepared(_insert), ("idempotency_key", "fire_id", "task_id"), rows)
     return {key: Holder(*holder) for key, *holder in rows_among(link, _holders, wanted, None)}
 
 
@@ -38,7 +39,8 @@ def release(link: Link, held: Sequence[tuple[str, str]]) -> None:
 
 
 def _holders(link: Link, is_given_up: bool | None) -> Executable:
-    query = select(keys).where(link.dialect.among(keys.c.idempotency_key, "keys"))
+    query = select(keys.c.idempotency_key, *keys.c[Holder._fields])
+    query = query.where(link.dialect.among(keys.c.idempotency_key, "keys"))
     return query if is_given_up is None else query.where(given_up if is_given_up else ~given_up)
 
 

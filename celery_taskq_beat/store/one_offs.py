@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from operator import attrgetter
 from typing import Any
 
 from sqlalchemy import Executable, Insert, Integer, bindparam, literal_column, null, select
@@ -13,7 +14,9 @@ from celery_taskq_beat.store.engine.link import Link
 from celery_taskq_beat.store.engine.queries import delete_among, has_tag, page_after, rows_among
 from celery_taskq_beat.store.tables import once
 
-_WRITTEN = OnceRow._fields[:-1]
+_REPLACED = tuple(name for name in OnceRow._fields if name not in ("id", "run_key"))
+_WRITTEN = ("run_key", *_REPLACED)
+_written = attrgetter(*_WRITTEN)
 _ONE = literal_column("1", Integer)  # PyMySQL takes no parameter after the rows of a bulk insert.
 
 
@@ -23,18 +26,20 @@ def put(link: Link, rows: Sequence[OnceRow]) -> set[str]:
     A single entry takes a single statement, so it needs no transaction.
     """
     if len(rows) == 1:
-        result = link.execute(link.prepared(_put_one), dict(zip(_WRITTEN, rows[0], strict=False)))
+        result = link.execute(
+            link.prepared(_put_one), dict(zip(_WRITTEN, _written(rows[0]), strict=True))
+        )
         # MySQL counts a replacement as two rows.
         writes = result.scalar_one() if link.dialect.has_returning else result.rowcount
         return {rows[0].run_key} if writes > 1 else set()
-    ordered = sorted(row[:-1] for row in rows)  # One order for all callers avoids deadlocks.
+    ordered = sorted(map(_written, rows))  # One order for all callers avoids deadlocks.
     insert_rows(link, link.prepared(_upsert), _WRITTEN, ordered)
-    return {row[0] for row in rows_among(link, _replaced, [row[0] for row in ordered])}
+    return {row.run_key for row in rows_among(link, _replaced, [row.run_key for row in rows])}
 
 
 def _upsert(link: Link) -> Insert:
     def replacement(new: Any) -> dict[str, Any]:
-        return {name: new[name] for name in _WRITTEN[1:]} | {"version": once.c.version + _ONE}
+        return {name: new[name] for name in _REPLACED} | {"version": once.c.version + _ONE}
 
     return link.dialect.upsert(once, ["run_key"], replacement)
 

@@ -20,7 +20,7 @@ _LEAVES_FRESH_FIRES = timedelta(hours=1)
 class Pruned(NamedTuple):
     last_id: str
     has_more: bool
-    unresolved: list[tuple[str, str]]  # the id and actor of each whose end no worker had told
+    unresolved: list[tuple[str, str]]  # id and actor of each that no worker reported as ended
 
 
 def prune_fires(link: Link, cutoff: datetime, after_id: str) -> Pruned:
@@ -29,7 +29,7 @@ def prune_fires(link: Link, cutoff: datetime, after_id: str) -> Pruned:
 
 
 def prune_early_fires(link: Link, cutoff: datetime, now: datetime, after_id: str) -> Pruned:
-    """The same for those whose ids a clock that was ahead has put at the top of history."""
+    """Prunes old fires whose ids lie in the future, because the clock was ahead."""
     after_id = max(after_id, id_floor(now + _LEAVES_FRESH_FIRES))
     return _prune(link, cutoff, after_id, _LAST_ID, keeps_latest=False)
 

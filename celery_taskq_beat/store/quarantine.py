@@ -1,6 +1,9 @@
 """Sets aside due rows that hold an instant which the driver cannot load, such as 'infinity'.
 
-Only raw SQL puts one there, and it would fail the read of every row beside it.
+Only raw SQL puts one there, and it would fail the read of every row beside it. The driver fails
+while fetching, without saying on which row, and no SQL condition matches just the values
+that each driver refuses. So the rows are found by bisection: among 10,000 due rows that takes
+about 30 statements, where trying each row would hold up the tick for 10,000.
 """
 
 import logging

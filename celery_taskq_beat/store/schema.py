@@ -3,7 +3,7 @@
 import sqlite3
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TextIO
 
@@ -96,12 +96,7 @@ def write_sql(database: Database, output: TextIO, since: str | None = None) -> N
     """Writes the statements that `migrate` would run, and changes nothing."""
     from alembic import command
 
-    url = database.url
-    if url.get_backend_name() == "mysql":  # Such a URL may be MariaDB's, whose collation differs.
-        with suppress(StoreUnavailable), database.raw_connection() as connection:
-            url = (
-                url.set(drivername="mariadb") if vars(connection.dialect).get("is_mariadb") else url
-            )
+    url = database.dialect.url_for_scripts(database.url, database.raw_connection)
     config = alembic_config(url=url, schema=database.schema)
     config.output_buffer = output
     command.upgrade(config, f"{since}:{HEAD}" if since else HEAD, sql=True)

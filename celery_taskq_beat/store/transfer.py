@@ -45,7 +45,7 @@ def _latest_slots(link: Link) -> Executable:
 
 
 def pending_one_offs(link: Link, run_keys: Sequence[str], *, lock: bool) -> dict[str, OnceRow]:
-    return {row[0]: OnceRow(*row) for row in rows_among(link, _pending, run_keys, lock)}
+    return {row.run_key: OnceRow(*row) for row in rows_among(link, _pending, run_keys, lock)}
 
 
 def _pending(link: Link, lock: bool) -> Executable:
@@ -54,7 +54,7 @@ def _pending(link: Link, lock: bool) -> Executable:
 
 
 def fired_one_offs(link: Link, run_keys: Sequence[str]) -> set[tuple[str, datetime]]:
-    """The run key and `run_at` of those that history has."""
+    """The run key and `run_at` of the one-offs that have already fired."""
     return {(key, slot) for key, slot in rows_among(link, _fired, run_keys)}
 
 
@@ -81,7 +81,7 @@ def keys_page(link: Link, after: tuple[str, Holder] | None) -> list[tuple[str, H
 
 def put_keys(link: Link, holders: Mapping[str, Holder]) -> None:
     rows = sorted((key, *holder) for key, holder in holders.items())
-    insert_rows(link, link.prepared(_put_key), tuple(keys.c.keys()), rows)
+    insert_rows(link, link.prepared(_put_key), ("idempotency_key", *Holder._fields), rows)
 
 
 def _put_key(link: Link) -> Insert:

@@ -29,7 +29,7 @@ _is_retrying = fires.c.state == constant(FireState.RETRYING)
 
 
 def routes(link: Link) -> list[str]:
-    """Those that have such fires, at the cost of one index probe each."""
+    """The routes that have unstarted fires, at the cost of one index probe each."""
     route, has_retries = link.execute(link.prepared(_next_route), {"last": ""}).one()
     found = [RETRIES] if has_retries else []
     while route is not None:
@@ -162,7 +162,7 @@ def _is_as_seen(link: Link) -> ColumnElement[bool]:
 
 
 def stop_watching(link: Link, fire_ids: Sequence[str]) -> None:
-    """They stay `sent`, and no beat concludes anything about them any more."""
+    """The fires stay `sent`, but beat no longer checks whether their messages are lost."""
     update_rows(link, fires, ("id", "route"), [(fire_id, None) for fire_id in fire_ids])
 
 

@@ -40,11 +40,11 @@ def executor_of(given: Any) -> Iterator[Executor]:
         try:
             yield given
         except Exception as error:
-            failures.explain_stale_snapshot(error, DIALECTS[given.dialect.name].name)
+            failures.explain_stale_snapshot(error, DIALECTS[given.dialect.name])
             raise
 
 
 def begin_writing(link: Link) -> None:
     """SQLite has no row locks. An empty write takes its one lock before anything is read."""
-    if link.dialect.name == "sqlite":
+    if not link.dialect.has_row_locks:
         link.execute(store.update().where(false()).values(app=store.c.app))

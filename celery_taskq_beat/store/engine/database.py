@@ -14,10 +14,9 @@ from sqlalchemy.pool import NullPool, QueuePool
 from celery_taskq_beat.errors import ConfigurationError, StoreUnavailable, nearest
 from celery_taskq_beat.model import Clock
 from celery_taskq_beat.store.engine import drivers, failures
-from celery_taskq_beat.store.engine.dialects import DIALECTS
+from celery_taskq_beat.store.engine.dialects import DIALECTS, SYNONYMS, names_a_file
 from celery_taskq_beat.store.engine.link import Executor, Link
 
-_SYNONYMS = {"postgres": "postgresql", "sqlite3": "sqlite"}
 _PING_AFTER_SECONDS = 2
 
 
@@ -33,13 +32,13 @@ def parse_url(text: str, setting: str = "taskq_url") -> URL:
     if "@" in f"{url.host}" or (url.password and "@" in f"{url.database}"):
         raise ConfigurationError(f"The password in {setting} holds an '@'. Write it as '%40'.")
     backend, _, driver = url.drivername.lower().partition("+")
-    backend = _SYNONYMS.get(backend, backend)
+    backend = SYNONYMS.get(backend, backend)
     if backend not in DIALECTS:
         raise ConfigurationError(
             f"{setting} names the database {backend!r}.{nearest(backend, DIALECTS)} "
             f"Choose from: {', '.join(DIALECTS)}."
         )
-    if backend == "sqlite":
+    if DIALECTS[backend].is_file:
         if url.database in (None, "", ":memory:"):
             raise ConfigurationError(
                 f"{setting} names no file, so nothing would last. Write 'sqlite:///path/to/file'."
@@ -50,7 +49,7 @@ def parse_url(text: str, setting: str = "taskq_url") -> URL:
 
 def masked(url: URL) -> str:
     """The URL as people may see it."""
-    if url.get_backend_name() == "sqlite":
+    if names_a_file(url):
         return str(url.database)
     secret = {name: "***" for name in url.query if re.search("pass|pwd|secret|token", name, re.I)}
     shown = url.set(drivername=url.get_backend_name()).update_query_dict(secret)
@@ -72,7 +71,7 @@ class Database:
         self.url = url
         self.schema = schema
         self.dialect = DIALECTS[url.get_backend_name()]
-        self.file = Path(str(url.database)) if self.dialect.name == "sqlite" else None
+        self.file = Path(str(url.database)) if self.dialect.is_file else None
         self._engine_options = dict(engine_options or {})
         self._timeout = timeout
         self._clock = clock
@@ -134,7 +133,7 @@ class Database:
             raise StoreUnavailable(f"The store at {self} failed: {error}") from None
         except exc.DBAPIError as error:
             self.close()  # The pool may lead to a server that is now a read-only standby.
-            failure = failures.translate(error, self.dialect.name, str(self))
+            failure = failures.translate(error, self.dialect, str(self))
             raise failure from None  # The driver's own error may quote arguments.
         finally:
             if self.after_use:
@@ -171,8 +170,7 @@ class Database:
             )
         if pool is None or issubclass(pool, QueuePool):
             options.setdefault("pool_timeout", self._timeout)
-        if self.url.get_driver_name() == "psycopg2":
-            options["use_native_hstore"] = False  # Its look-up would not wait for the answer.
+        options |= drivers.required_options(self.url)
         options.pop("skip_autocommit_rollback", None)
         options["execution_options"] = dict(options.get("execution_options", {}))
         options["execution_options"].pop("isolation_level", None)
@@ -180,7 +178,7 @@ class Database:
         unset = {name: value for name, value in defaults.items() if name not in self.url.query}
         return options | {
             "connect_args": unset | options.get("connect_args", {}),
-            "isolation_level": "AUTOCOMMIT",  # Transactions begin by name; the rest needs none.
+            "isolation_level": "AUTOCOMMIT",  # `transaction` sends its own BEGIN.
             "hide_parameters": True,
         }
 

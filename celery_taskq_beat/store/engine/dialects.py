@@ -1,15 +1,21 @@
-"""Where the databases differ."""
+"""Where the databases differ. Other modules ask a dialect what it can do, never for its name.
+
+Column types differ too. They are in `store.columns`, which released migrations import.
+"""
 
 import math
 import sqlite3
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, suppress
 from datetime import timedelta
 from importlib import import_module
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 from sqlalchemy import (
     JSON,
+    URL,
     ColumnElement,
+    Connection,
     Engine,
     Executable,
     Insert,
@@ -26,6 +32,7 @@ from sqlalchemy import (
     tuple_,
 )
 
+from celery_taskq_beat.errors import StoreUnavailable
 from celery_taskq_beat.store.columns import MYSQL, Instant
 from celery_taskq_beat.store.engine.arrays import array_for
 
@@ -35,8 +42,28 @@ FROZEN_SECONDS = 3
 CALLER_SECONDS = 30
 _COUNT_MATCHED_ROWS = 2  # MySQL's CLIENT_FOUND_ROWS. Otherwise it counts only rows that changed.
 
+ErrorKind = Literal["outage", "fault", "missing table", "damage"]
 
-def _silence(timeout: float) -> int:
+# Unsupported, cardinality, data, constraints, an aborted transaction, syntax and names, limits.
+_POSTGRESQL_FAULTS = ("0A", "21", "22", "23", "25P02", "42", "54")
+# MySQL's drivers raise these as OperationalError, as they do outages.
+_MYSQL_FAULTS = {
+    *(1052, 1054, 1060, 1066, 1109, 1176, 1247, 1305, 1630),  # unknown or ambiguous names
+    *(1055, 1056, 1093, 1111, 1140, 1221, 1248, 1582, 1583, 3065),  # the statement's form
+    *(1058, 1116, 1117, 1136, 1210, 1222, 1241, 1242),  # counts of columns, rows or arguments
+    *(1253, 1267, 1270, 1271, 1273, 1300),  # character sets and collations
+    *(1048, 1292, 1364, 1365, 1366, 1367, 1411, 1525, 1690, 3140, 3141, 3819, 4025),  # values
+}
+_SQLITE_KINDS: dict[int, ErrorKind] = {
+    sqlite3.SQLITE_ERROR: "fault",
+    sqlite3.SQLITE_MISUSE: "fault",
+    sqlite3.SQLITE_RANGE: "fault",
+    sqlite3.SQLITE_CORRUPT: "damage",
+    sqlite3.SQLITE_NOTADB: "damage",
+}
+
+
+def _silence_limit(timeout: float) -> int:
     return FROZEN_SECONDS if timeout < CALLER_SECONDS else CALLER_SECONDS
 
 
@@ -59,18 +86,23 @@ def _lock_seconds(timeout: float) -> int:
 
 
 Statement = TypeVar("Statement")
+Connect = Callable[[], AbstractContextManager[Connection]]
 Changes = Callable[[Any], Mapping[str, Any]]
 
 
 class Dialect:
-    """SQLite's ways, which the servers amend."""
+    """SQLite's behaviour. The servers' dialects override what differs."""
 
     name = "sqlite"
     migration_lock: str | None = None
     migration_unlock: str | None = None
     quick_compression: str | None = None  # a statement that holds for the transaction
-    unfit_encoding: str | None = None  # a query for the database's, unless it holds all text
+    unfit_encoding: str | None = None  # selects the encoding if it cannot hold all text
     plans_by_transaction = False  # whether `begin` also steers the planner
+    is_file = True  # The URL names a file, not a server.
+    has_row_locks = False
+    has_statistics = False  # for the planner to choose between indexes
+    has_skip_scan = False  # DISTINCT jumps through an index instead of reading all of it.
     has_arrays = False
     has_returning = True
     table_exists = "SELECT 1 FROM sqlite_master WHERE name = :name AND :schema IS NULL"
@@ -125,6 +157,22 @@ class Dialect:
             insert = insert.on_conflict_do_update(index_elements=key, set_=changes(insert.excluded))
         return insert  # type: ignore[no-any-return]
 
+    def error_kind(self, error: Any) -> ErrorKind | None:
+        """What a driver's error means, or `None` if its code does not tell."""
+        if not (code := getattr(error, "sqlite_errorcode", None)):
+            return None
+        if str(error).startswith("no such table"):
+            return "missing table"
+        return _SQLITE_KINDS.get(code & 0xFF)  # The higher bits hold detail.
+
+    def is_stale_snapshot(self, error: Any) -> bool:
+        """Whether a write failed because the row changed after the transaction's snapshot."""
+        return False
+
+    def url_for_scripts(self, url: URL, connect: Connect) -> URL:
+        """The URL whose SQLAlchemy dialect writes the right DDL without a connection."""
+        return url
+
 
 class PostgreSQL(Dialect):
     name = "postgresql"
@@ -135,7 +183,8 @@ class PostgreSQL(Dialect):
         " WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals)"
     )
     unfit_encoding = "SELECT NULLIF(current_setting('server_encoding'), 'UTF8')"
-    plans_by_transaction = has_arrays = True
+    is_file = False
+    plans_by_transaction = has_row_locks = has_statistics = has_arrays = True
     table_exists = (
         "SELECT 1 WHERE to_regclass(concat_ws('.', quote_ident(CAST(:schema AS text)),"
         " CAST(:name AS text))) IS NOT NULL"
@@ -145,7 +194,7 @@ class PostgreSQL(Dialect):
         # Settings are local to the transaction, because PgBouncer shares sessions.
         return (
             "BEGIN ISOLATION LEVEL READ COMMITTED;"
-            f" SET LOCAL idle_in_transaction_session_timeout = '{_silence(timeout)}s';"
+            f" SET LOCAL idle_in_transaction_session_timeout = '{_silence_limit(timeout)}s';"
             f" SET LOCAL statement_timeout = {_milliseconds(timeout)};"
             # Statistics always lag behind a queue. Going by them, each page of a burst would sort
             # all that is due.
@@ -171,12 +220,28 @@ class PostgreSQL(Dialect):
     def among(self, column: ColumnElement[Any], parameter: str) -> ColumnElement[bool]:
         return column == any_(array_for(column, parameter))
 
+    def error_kind(self, error: Any) -> ErrorKind | None:
+        if not (code := _sqlstate(error)):
+            return None
+        if code == "42P01" and 'relation "' in str(error):  # not a bad FROM clause
+            return "missing table"
+        lacks_privilege = code == "42501"
+        return "fault" if code.startswith(_POSTGRESQL_FAULTS) and not lacks_privilege else "outage"
+
+    def is_stale_snapshot(self, error: Any) -> bool:
+        return _sqlstate(error) == "40001"
+
+
+def _sqlstate(error: Any) -> str | None:
+    return getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
+
 
 class MySQL(Dialect):
     name = "mysql"
     migration_lock = "SELECT GET_LOCK(LEFT(CONCAT_WS('.', 'taskq', DATABASE()), 64), 20)"
     migration_unlock = "SELECT RELEASE_LOCK(LEFT(CONCAT_WS('.', 'taskq', DATABASE()), 64))"
-    has_returning = False
+    is_file = has_returning = False
+    has_row_locks = has_statistics = has_skip_scan = True
     table_exists = (
         "SELECT 1 FROM information_schema.tables"
         " WHERE table_name = :name AND table_schema = COALESCE(:schema, DATABASE())"
@@ -194,7 +259,7 @@ class MySQL(Dialect):
         }
 
     def prepare(self, engine: Engine, timeout: float) -> None:
-        seconds, lock_seconds = _silence(timeout), _lock_seconds(timeout)
+        seconds, lock_seconds = _silence_limit(timeout), _lock_seconds(timeout)
 
         @event.listens_for(engine, "do_connect")
         def set_arguments(_dialect: object, _record: object, _args: object, given: Any) -> None:
@@ -255,6 +320,23 @@ class MySQL(Dialect):
             dict(changes(statement.inserted)) if changes else unchanged
         )
 
+    def error_kind(self, error: Any) -> ErrorKind | None:
+        code = next(iter(error.args), None)
+        if code == 1146:
+            return "missing table"
+        return "fault" if code in _MYSQL_FAULTS else None
+
+    def is_stale_snapshot(self, error: Any) -> bool:
+        return next(iter(error.args), None) == 1020
+
+    def url_for_scripts(self, url: URL, connect: Connect) -> URL:
+        # A mysql:// URL may lead to MariaDB, whose collations have other names.
+        if url.get_backend_name() == "mysql":
+            with suppress(StoreUnavailable), connect() as connection:
+                if vars(connection.dialect).get("is_mariadb"):
+                    return url.set(drivername="mariadb")
+        return url
+
 
 def by_index(statement: Statement, table: Table, index: str = "PRIMARY") -> Statement:
     """Keeps MySQL from scanning, as it would where a table is small or its statistics lag.
@@ -275,3 +357,8 @@ def _position(first: Any, second: Any) -> tuple[Any, Any]:
 
 DIALECTS: dict[str, Dialect] = {"sqlite": Dialect(), "postgresql": PostgreSQL()}
 DIALECTS["mysql"] = DIALECTS["mariadb"] = MySQL()
+SYNONYMS = {"postgres": "postgresql", "sqlite3": "sqlite"}  # as people write them in URLs
+
+
+def names_a_file(url: URL) -> bool:
+    return DIALECTS[url.get_backend_name()].is_file

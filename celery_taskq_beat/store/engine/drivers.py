@@ -53,6 +53,12 @@ def require_tested(backend: str, driver: str) -> None:
         )
 
 
+def required_options(url: URL) -> dict[str, bool]:
+    """Arguments of `create_engine` that the URL's driver needs, whatever the settings say."""
+    # SQLAlchemy's look-up of hstore does not work in psycopg2's asynchronous mode, which we use.
+    return {"use_native_hstore": False} if url.get_driver_name() == "psycopg2" else {}
+
+
 def mend_for_missing(url: URL) -> str:
     """Never advises a second driver: Django would move to psycopg 3 as soon as it is there."""
     backend = url.get_backend_name()

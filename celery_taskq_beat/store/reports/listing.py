@@ -96,7 +96,7 @@ class _Search:
         return rows, is_complete
 
     def by_sorting(self, limit: int, *conditions: ColumnElement[bool]) -> list[ScheduleRow]:
-        """No index has this order, so the database uses that of the conditions instead."""
+        """Sorts by an expression that no index has, so the planner picks a filter's index."""
         query = _SHOWN.where(or_(*self._parts).is_(True), *self._indexed, *conditions)
         return self._read(query.order_by(_c.due_at.is_(None), _c.due_at, _c.id), schedules, limit)
 
@@ -152,7 +152,7 @@ def actors(link: Link) -> list[str]:
 
 
 def _actors(link: Link) -> Executable:
-    if link.dialect.name == "mysql":  # It skips through the index by itself.
+    if link.dialect.has_skip_scan:
         return select(_c.actor).distinct().order_by(_c.actor).limit(MOST_ACTORS)
     seen = select(func.min(_c.actor).label("actor")).cte("seen", recursive=True)
     following = select(func.min(_c.actor)).where(_c.actor > seen.c.actor).scalar_subquery()
