@@ -98,29 +98,60 @@ __all__ = [
     "set_limit",
 ]
 
-_MODULES = (
-    "errors",
-    "model",
-    "worker.current_fire",
-    "api.actor",
-    "schedules.spec",
-    "schedules.registry",
-    "api.one_offs",
-    "api.fires",
-    "api.handle",
-    "api.schedules",
-    "api.maintenance",
-    "beat.scheduler",
-)  # lightest first
+# The module of each public name. `__all__` is spelled out above for type checkers.
+_MODULE_OF = {
+    "Actor": "api.actor",
+    "get_fire": "api.fires",
+    "list_fires": "api.fires",
+    "resend": "api.fires",
+    "Backfill": "api.handle",
+    "ScheduleHandle": "api.handle",
+    "get_limit": "api.maintenance",
+    "set_limit": "api.maintenance",
+    "OneOff": "api.one_offs",
+    "ScheduledEntry": "api.one_offs",
+    "cancel_scheduled": "api.one_offs",
+    "list_scheduled": "api.one_offs",
+    "schedule_many": "api.one_offs",
+    "schedule_once": "api.one_offs",
+    "create_schedule": "api.schedules",
+    "create_schedules": "api.schedules",
+    "get_schedule": "api.schedules",
+    "list_schedules": "api.schedules",
+    "Scheduler": "beat.scheduler",
+    "ConfigurationError": "errors",
+    "FactoryFailed": "errors",
+    "InternalError": "errors",
+    "InvalidInput": "errors",
+    "MaxPendingExceeded": "errors",
+    "NotFound": "errors",
+    "OverlapRefused": "errors",
+    "Refused": "errors",
+    "ScheduleExists": "errors",
+    "ScheduleOwnedByCode": "errors",
+    "SingletonCollision": "errors",
+    "StoreError": "errors",
+    "StoreNotReady": "errors",
+    "StoreUnavailable": "errors",
+    "TaskqError": "errors",
+    "UnknownActor": "errors",
+    "UnreadablePayload": "errors",
+    "Fire": "model",
+    "cron": "schedules.registry",
+    "get_registered_crons": "schedules.registry",
+    "register_cron": "schedules.registry",
+    "CronScheduleSpec": "schedules.spec",
+    "CurrentFire": "worker.current_fire",
+    "current_fire": "worker.current_fire",
+}
 
 if not TYPE_CHECKING:
 
     def __getattr__(name):
-        for module in _MODULES if name in __all__ else ():
-            if value := getattr(import_module(f"{__name__}.{module}"), name, None):
-                globals()[name] = value
-                return value
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+        return value
 
     def __dir__():
         return __all__

@@ -109,11 +109,11 @@ class Browser:
         self.key = secrets.token_hex(32) if self._is_new else known
 
     def form_token(self) -> str:
-        """Different for each form, so that it also tells a double click from a second wish."""
+        """Different for each form, so that a double click can be told from a new request."""
         return signed(self.key, "form", secrets.token_hex(16))
 
     def nonce(self) -> str | None:
-        """That of the posted form, if these pages gave the form to this browser."""
+        """The posted form's one-time value, if these pages gave the form to this browser."""
         visit = self._visit
         if site := visit.headers.get("sec-fetch-site"):
             is_ours = site == "same-origin"

@@ -22,6 +22,7 @@ _ANY_INTERVAL = 60  # stands in for a stored timing, which stays as it is
 def revised(
     runtime: Runtime, row: ScheduleRow, when: Any, changes: Mapping[str, Any]
 ) -> Definition:
+    """The row's definition with the changes applied. `when=None` keeps its timing."""
     for fixed in {"actor", "name", "owner"} & changes.keys():
         raise InvalidInput(
             f"{fixed} cannot be changed. Create another schedule, and delete this one."
@@ -71,7 +72,7 @@ def require_storable(definition: Definition) -> None:
 
 
 def require_beats_can_read(link: Link, rows: Iterable[ScheduleRow]) -> None:
-    """An older beat leaves others' declarations alone, so those are safe."""
+    """Refuses `roll` and calendars while a 0.2.0 beat runs. It never fires newer declarations."""
     is_new = (row.declaration is None and needs_new_beats(row) for row in rows)
     if any(is_new) and (old := [beat.id for beat in beats.live(link) if beat.revision is None]):
         raise InvalidInput(

@@ -149,7 +149,7 @@ def _send_next_copy(runtime: Runtime, fire: NewFire, call: Call, connection: obj
 
 
 def _lock_unstarted(link: Link, fire_id: str, state: FireState) -> tuple[Unstarted, int]:
-    """Gives it with the number of its next copy."""
+    """Locks a fire that has never started, and returns it with its next copy's number."""
     locked = unstarted.lock(link, fire_id)
     if locked is None or locked[1] != state:
         raise InvalidInput(f"Fire {fire_id} is not resent: it is no longer {state}.")

@@ -44,8 +44,12 @@ if TYPE_CHECKING:
 else:
     _Options = object  # A handle is no dataclass. Its options are added below.
 
+MAX_BACKFILL = 1_000_000
+
 
 class _Column:
+    """A read-only attribute of a handle, which shows the row's column of the same name."""
+
     def __init__(self, name: str = "") -> None:
         self._name = name
 
@@ -130,9 +134,6 @@ class ScheduleFields(_Options):
 
 for _name in STORED_OPTIONS:
     setattr(ScheduleFields, _name, _Column(_name))
-
-
-MAX_BACKFILL = 1_000_000
 
 
 class Backfill(NamedTuple):

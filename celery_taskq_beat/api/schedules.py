@@ -1,6 +1,6 @@
-"""Schedules made at run time, and finding stored ones."""
+"""Makes schedules at run time, finds stored ones, and changes all that have a tag."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, get_args
 
@@ -23,6 +23,7 @@ from celery_taskq_beat.store.engine.link import Link
 from celery_taskq_beat.timing.slots import calendar_gap
 
 _SUGGESTIONS_FROM = 2000
+OnProgress = Callable[[int], None]
 
 
 def create_schedule(
@@ -97,7 +98,7 @@ def definition_of(
 def store_rows(
     link: Link, rows: Sequence[ScheduleRow], now: datetime, *, replace: bool
 ) -> list[ScheduleRow]:
-    """Refuses before it writes, so that a caller's transaction is left with no part of them."""
+    """Checks every row before writing any, so a refusal leaves a caller's transaction clean."""
     require_beats_can_read(link, rows)
     taken: set[Identity] = set()
     for part in chunks(rows):
@@ -108,7 +109,7 @@ def store_rows(
     for part in chunks(sorted(rows, key=lambda row: row.identity)):
         schedules.insert(link, [row for row in part if row.identity not in taken])
         stored |= schedules.by_identity(link, [r.identity for r in part if r.identity not in taken])
-        # Someone may have been quicker, and then the stored row is not the given one.
+        # Another process may have inserted the same identity first, so read the rows back.
         edited = [row for row in part if not _is_stored_as(stored.get(row.identity), row)]
         locked = schedules.by_identity(link, [row.identity for row in edited], lock=True)
         changed = []
@@ -181,3 +182,63 @@ def list_schedules(
     }
     rows = runtime.stream(connection, lambda link, last: schedules.page(link, last, **filters))
     return (ScheduleHandle(runtime, row) for row in rows)
+
+
+class TaggedSchedules:
+    """The schedules that have a tag. Each method changes all or none, and returns how many."""
+
+    def __init__(self, tag: str, actor: str | None = None, *, app: Celery | None = None) -> None:
+        self._runtime = Runtime.of(app)
+        self._tag = values.tag("tag", tag)
+        with self._runtime.reading() as link:
+            self.identities = schedules.with_tag(link, self._tag, actor and name_of(actor))
+        if not self.identities:
+            of = f" of {quoted(actor)}" if actor else ""
+            raise NotFound(f"No schedule{of} has the tag {quoted(tag)}. Letter case counts.")
+
+    def enable(self, on_progress: OnProgress, *, catch_up: bool = False) -> int:
+        def edit(row: ScheduleRow, now: datetime) -> ScheduleRow | None:
+            is_needed = not row.retired and (row.disabled_by or row.consecutive_failures)
+            return edits.enabled(row, now, catch_up=catch_up) if is_needed else None
+
+        return self._edit(edit, on_progress)
+
+    def disable(self, note: str | None, on_progress: OnProgress) -> int:
+        """A schedule that an operator has already disabled keeps its own note."""
+        note = values.optional(values.text, "note", note)
+
+        def edit(row: ScheduleRow, now: datetime) -> ScheduleRow | None:
+            is_needed = row.disabled_by != "operator"
+            return edits.disabled(row, "operator", note, now) if is_needed else None
+
+        return self._edit(edit, on_progress)
+
+    def delete(self, on_progress: OnProgress) -> int:
+        deleted = 0
+        with self._runtime.writing() as link:
+            for rows in self._locked(link, on_progress):
+                for row in rows:
+                    require_not_code_owned(row)
+                schedules.delete(link, [row.id for row in rows])
+                deleted += len(rows)
+        return deleted
+
+    def _edit(
+        self, edit: Callable[[ScheduleRow, datetime], ScheduleRow | None], on_progress: OnProgress
+    ) -> int:
+        changed = 0
+        with self._runtime.writing() as link:
+            for rows in self._locked(link, on_progress):
+                now = link.now()
+                edited = [new for row in rows if (new := edit(row, now))]
+                schedules.save(link, edited)
+                changed += len(edited)
+        return changed
+
+    def _locked(self, link: Link, on_progress: OnProgress) -> Iterator[list[ScheduleRow]]:
+        done = 0
+        for part in chunks(self.identities):
+            rows = schedules.by_identity(link, part, lock=True).values()
+            yield [row for row in rows if self._tag in row.tags]
+            done += len(part)
+            on_progress(done)

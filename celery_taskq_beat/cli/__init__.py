@@ -10,20 +10,20 @@ from celery.bin.base import handle_preload_options
 SECTIONS = {
     "Looking": {
         "status": "health:status",
-        "list": "listing:list_",
-        "show": "show:show",
-        "history": "history:history",
+        "list": "looking:list_",
+        "show": "looking:show",
+        "history": "looking:history",
         "next": "preview:next_",
         "admin": "admin:admin",
     },
     "Changing schedules": {
-        "create": "editing:create",
-        "update": "editing:update",
-        "delete": "pausing:delete",
-        "enable": "pausing:enable",
-        "disable": "pausing:disable",
-        "skip": "pausing:skip",
-        "unskip": "pausing:unskip",
+        "create": "changing:create",
+        "update": "changing:update",
+        "delete": "changing:delete",
+        "enable": "changing:enable",
+        "disable": "changing:disable",
+        "skip": "changing:skip",
+        "unskip": "changing:unskip",
     },
     "Firing": {
         "run": "firing:run",
@@ -34,7 +34,7 @@ SECTIONS = {
     },
     "The store": {
         "sync": "maintenance:sync",
-        "migrate": "migrate:migrate",
+        "migrate": "maintenance:migrate",
         "reseal": "maintenance:reseal",
         "export": "transfer:export",
         "import": "transfer:import_",
@@ -55,7 +55,7 @@ class _LazyGroup(click.Group):
         return command
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
-        from celery_taskq_beat.cli.refusals import require_command
+        from celery_taskq_beat.cli.support import require_command
 
         require_command(ctx, self, args[0])
         return super().resolve_command(ctx, args)
@@ -69,7 +69,7 @@ class _LazyGroup(click.Group):
                 )
 
     def invoke(self, ctx: click.Context) -> Any:
-        from celery_taskq_beat.cli.refusals import plain_errors
+        from celery_taskq_beat.cli.support import plain_errors
 
         with plain_errors():
             return super().invoke(ctx)

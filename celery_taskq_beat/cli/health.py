@@ -8,8 +8,7 @@ import click
 
 from celery_taskq_beat.beat.liveness import seconds_since_tick
 from celery_taskq_beat.cli.output import print_bullets, print_fields, print_json, say
-from celery_taskq_beat.cli.refusals import in_shell_words
-from celery_taskq_beat.cli.support import current_app, json_option
+from celery_taskq_beat.cli.support import current_app, in_shell_words, json_option
 from celery_taskq_beat.model import values
 from celery_taskq_beat.reports.wording import counted, relative, span
 

@@ -16,8 +16,7 @@ from celery_taskq_beat.cli import options
 from celery_taskq_beat.cli.instants import InstantReader
 from celery_taskq_beat.cli.lookup import unless_mistyped
 from celery_taskq_beat.cli.output import Row, print_fields, print_json, print_table, say, warn
-from celery_taskq_beat.cli.refusals import SuggestingGroup
-from celery_taskq_beat.cli.support import current_app, json_option
+from celery_taskq_beat.cli.support import SuggestingGroup, current_app, json_option
 from celery_taskq_beat.errors import NotFound, quoted
 from celery_taskq_beat.model import values
 from celery_taskq_beat.reports.overview import store_time

@@ -239,7 +239,7 @@ class _Reader:
 
 
 def _timing(record: Record) -> tuple[Kind, str]:
-    """The expression decides the kind, but for the two that `kind` tells from their like."""
+    """The kind follows from the expression. `kind` only marks `crontab` and `relative`."""
     given = record.get("kind") and values.choice("kind", record["kind"], get_args(Kind))
     if given == "local":
         return "local", values.text("expression", record["expression"], 1000)
@@ -252,7 +252,7 @@ def _timing(record: Record) -> tuple[Kind, str]:
 
 
 def _may_owe(row: ScheduleRow, slot: datetime) -> bool:
-    """Not if the record's timing was edited, and no longer has that slot."""
+    """Whether the slot can still be owed: someone may have edited the record's timing."""
     if row.kind == "local":
         return row.next_slot is not None
     return edits.resumed(row, slot - slot.resolution).next_slot == slot

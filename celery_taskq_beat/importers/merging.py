@@ -62,7 +62,7 @@ def _is_unedited(row: ScheduleRow) -> bool:
 
 
 def _is_untouched(row: ScheduleRow) -> bool:
-    """Nothing here has fired, skipped or edited it. Beat writes a local row just to ask it."""
+    """Whether this store has never fired, skipped or edited it. Polling a local row is no edit."""
     return _is_unedited(row) and not row.run_count and (row.version == 1 or row.kind == "local")
 
 
@@ -80,7 +80,7 @@ def _followed(stored: ScheduleRow, new: ScheduleRow, now: datetime) -> ScheduleR
 
 
 def _after_run(row: ScheduleRow, last_run_at: datetime, now: datetime) -> ScheduleRow:
-    """The other scheduler has run it, perhaps for the slot that is owed here."""
+    """Accounts for a run by the other scheduler, which may cover the slot that is owed here."""
     if last_run_at <= (row.last_fired_at or EPOCH):
         return row
     row = row._replace(last_fired_at=last_run_at)
@@ -110,11 +110,11 @@ def _with_export(stored: ScheduleRow, new: ScheduleRow, now: datetime) -> Merged
         if not is_declared and differs:
             return Merged(stored, _NOT_IMPORTED)
     elif new.updated_at > stored.updated_at and not (_is_off(stored) and not _is_off(new)):
-        return Merged(_abreast(new, stored, now))
-    return Merged(_abreast(stored, new, now), _CHANGED_HERE if differs else "")
+        return Merged(_past_other_copy(new, stored, now))
+    return Merged(_past_other_copy(stored, new, now), _CHANGED_HERE if differs else "")
 
 
-def _abreast(row: ScheduleRow, other: ScheduleRow, now: datetime) -> ScheduleRow:
+def _past_other_copy(row: ScheduleRow, other: ScheduleRow, now: datetime) -> ScheduleRow:
     """The row, past whatever slots the other copy of it has fired or skipped."""
     passed = EPOCH
     if other.last_fired_at and other.last_fired_at > (row.last_fired_at or EPOCH):
@@ -139,7 +139,7 @@ def was_imported(pending: OnceRow, receipts: Mapping[str, Holder]) -> bool:
 def one_off_outcome(
     new: OnceRow, pending: OnceRow | None, receipts: Mapping[str, Holder], has_fired: bool
 ) -> tuple[ImportResult, str]:
-    """It is written if the outcome is `created` or `updated`."""
+    """What an import does with a one-off, and why. It writes only `created` and `updated` ones."""
     came_before = has_fired or receipt_of(new) in receipts
     if pending is None:
         done = "It has fired here, or was cancelled here."

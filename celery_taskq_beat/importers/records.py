@@ -1,4 +1,4 @@
-"""What readers find in a source, and what an import reports."""
+"""What an import passes along: a source's entries, the rows made of them, and the report."""
 
 import os
 import sys
@@ -38,7 +38,7 @@ class PeerEntry:
     needs_both_days: bool = False  # a cron string whose day fields are joined by AND
     run_at: datetime | None = None  # in place of `when`, for a one-off
     options: dict[str, Any] = field(default_factory=dict)  # schedule options
-    # These two count only if the code does not declare the entry.
+    # Why it cannot be imported. Both are ignored if the app's code declares the entry.
     problem: str | None = None
     obsolete: str | None = None  # why it would never run again in its own scheduler
 

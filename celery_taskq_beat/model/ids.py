@@ -19,7 +19,7 @@ def id_floor(moment: datetime) -> str:
 def fire_ids(now: datetime) -> Iterator[str]:
     """The time, then a count that keeps one instant's ids in order, then 48 random bits."""
     prefix = id_floor(now)
-    # Asking the system gives up the GIL, so it is asked seldom.
+    # Reading random bytes releases the GIL, so they are read in bulk.
     for size in chain([1], repeat(512)):
         noise = os.urandom(6 * size).hex()
         for start in range(0, len(noise), 12):

@@ -71,7 +71,7 @@ class ScheduleRow(Definition):
     next_slot: datetime | None = None
     due_at: datetime | None = None
     local_slot: str | None = None  # see `rules.position`
-    carry: str | None = None  # see `rules.carry`
+    carry: str | None = None  # see `timing.carry`
     held: bool = False
     attempts: int = 0
     deferred_at: datetime | None = None
@@ -105,7 +105,7 @@ class ScheduleRow(Definition):
 
     @property
     def source(self) -> Source:
-        """That of the fires which this row makes."""
+        """The `source` of the fires that this row makes."""
         return (self.backfill_source or "backfill") if self.backfill_of else "schedule"
 
     @property

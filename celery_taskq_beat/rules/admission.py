@@ -22,7 +22,7 @@ class Earlier(NamedTuple):
 
 
 class Ledger:
-    """What was unfinished under admission's locks, and what has been admitted since."""
+    """Counts unfinished fires: those read under admission's locks, and those admitted since."""
 
     def __init__(self, policies: Mapping[str, Policy], locked_out: Collection[str] = ()) -> None:
         self.policies = policies  # only actors that have a rule
@@ -39,7 +39,7 @@ class Ledger:
         overlapping: Mapping[int, set[Source]],
         holders: Mapping[tuple[str, str], Holder],
     ) -> None:
-        """Takes in a view of the stored fires. Of two views, the stricter counts."""
+        """Adds what a query found. Where two queries differ, the one that blocks more counts."""
         unfinished, waiting = Counter[str](), Counter[str]()
         for actor, state, count in counts:
             unfinished[actor] += count
@@ -80,7 +80,7 @@ class Ledger:
         others = self._overlapping.get(schedule_id)
         if overlap == "allow" or not others:
             return None
-        # A backfill or a start's fire neither loses its own slots nor costs a regular one.
+        # If either side is a backfill or a `run_at_start` fire, wait: neither may lose a slot.
         involves_backfill = source in _EXTRA or others <= _EXTRA
         return "suppress" if overlap == "skip" and not involves_backfill else "hold"
 

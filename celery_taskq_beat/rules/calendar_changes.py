@@ -57,7 +57,7 @@ def _moved_back(row: ScheduleRow, stored: datetime) -> datetime | None:
 def rolled_elsewhere(
     old: ScheduleRow, new: ScheduleRow, now: datetime
 ) -> Iterator[tuple[datetime, datetime]]:
-    """Where each slot around now was and is, if an edit of `roll` or `exclude` has moved it."""
+    """The old and new instants of each slot near now that `roll` or `exclude` has moved."""
     if (old.roll, old.exclude) == (new.roll, new.exclude) or old.roll == new.roll == "none":
         return
     was, rule = rule_of(old), rule_of(new)

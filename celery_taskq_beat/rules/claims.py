@@ -1,4 +1,8 @@
-"""What a claim does with each due slot and one-off: fire it, hold it, skip it or try again."""
+"""What a claim does with each due slot and one-off: fire it, hold it, skip it or try again.
+
+`SlotDecisions` and `OneOffDecisions` decide a batch row by row, and collect what beat must then
+write and report. A `Setback` says what follows when a slot cannot become a message.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -15,37 +19,52 @@ from celery_taskq_beat.rules.position import bookmark, bookmark_after_claim
 from celery_taskq_beat.timing.calendars import calendars_in
 from celery_taskq_beat.timing.slots import next_slot
 
+# The event that reports each reason for skipping.
+SUPPRESSIONS: dict[SkipReason, EventName] = {
+    "missed": "cron missed slots skipped",
+    "overlap": "cron-overlap-suppressed",
+    "singleton": "singleton-collision",
+    "max_pending": "max-pending-exceeded",
+}
+
 
 class Patience(NamedTuple):
+    """The settings for schedules that fail."""
+
     retry_delay: timedelta
     auto_disable_threshold: int
 
 
 class Setback(NamedTuple):
-    strikes: int
+    """What follows a failure."""
+
+    strikes: int  # slots in a row that have failed
     disables: bool
     retry_at: datetime | None  # `None` gives the slot up
     resume_at: datetime  # no later slot is tried before this
 
 
 def setback_of(
-    row: ScheduleRow, attempts: int, following: datetime | None, now: datetime, rules: Patience
+    row: ScheduleRow, attempts: int, following: datetime | None, now: datetime, patience: Patience
 ) -> Setback:
-    """After the failure of a slot that had failed `attempts` times before.
+    """When to retry a slot that has just failed, and had failed `attempts` times before.
 
-    A backlog is treated as if it came due now, slot by slot: one hiccup must not fail them all.
+    The retry window counts from the slot's first failure, not from the slot itself. Otherwise one
+    brief fault would use up every slot of a backlog.
     """
     strikes = row.consecutive_failures + (attempts == 0)
-    first_delay = rules.retry_delay.total_seconds()
+    first_delay = patience.retry_delay.total_seconds()
     delay = first_delay * 2 ** min(attempts, 40)
     time_left = row.catch_up_window - (delay - first_delay)
     overtaken_at = None if row.backfill_of else _next_to_come(row, following, now)
     if overtaken_at:
         time_left = min(time_left, (overtaken_at - now).total_seconds() - 1)
-    disables = _disables(row, strikes, rules)
+    disables = _disables(row, strikes, patience)
     is_worth_it = not disables and time_left >= min(first_delay / 2, row.catch_up_window)
     retry_at = now + timedelta(seconds=min(delay, time_left)) if is_worth_it else None
-    return Setback(strikes, disables, retry_at, min(overtaken_at or now, now + rules.retry_delay))
+    return Setback(
+        strikes, disables, retry_at, min(overtaken_at or now, now + patience.retry_delay)
+    )
 
 
 def _next_to_come(row: ScheduleRow, following: datetime | None, now: datetime) -> datetime | None:
@@ -56,30 +75,24 @@ def _next_to_come(row: ScheduleRow, following: datetime | None, now: datetime) -
     return None
 
 
-def unreadable_timing(row: ScheduleRow, now: datetime, rules: Patience) -> Setback:
-    """No next slot can be found, so every try is a strike."""
+def unreadable_timing(row: ScheduleRow, now: datetime, patience: Patience) -> Setback:
+    """The setback of a row whose slots cannot be worked out. Each try counts as a failed slot."""
     strikes = row.consecutive_failures + 1
-    retry_at = now + rules.retry_delay * 2 ** min(row.attempts, 4)
+    retry_at = now + patience.retry_delay * 2 ** min(row.attempts, 4)
     # Installing or upgrading `holidays` mends all such rows at once, if they are still enabled.
-    disables = _disables(row, strikes, rules) and not calendars_in(row.exclude)
+    disables = _disables(row, strikes, patience) and not calendars_in(row.exclude)
     return Setback(strikes, disables, None if disables else retry_at, now)
 
 
-def _disables(row: ScheduleRow, strikes: int, rules: Patience) -> bool:
+def _disables(row: ScheduleRow, strikes: int, patience: Patience) -> bool:
     # Stock beat keeps trying lazy arguments and schedule classes, and so does its replacement.
     is_exempt = row.backfill_of or row.kind == "local" or row.payload_factory == LAZY_ARGUMENTS
-    return not is_exempt and strikes >= rules.auto_disable_threshold
-
-
-SUPPRESSIONS: dict[SkipReason, EventName] = {
-    "missed": "cron missed slots skipped",
-    "overlap": "cron-overlap-suppressed",
-    "singleton": "singleton-collision",
-    "max_pending": "max-pending-exceeded",
-}
+    return not is_exempt and strikes >= patience.auto_disable_threshold
 
 
 class Plan(NamedTuple):
+    """A due schedule, with the slots that it owes and the call that each would send."""
+
     row: ScheduleRow
     owed: Owed | None  # `None` if the timing cannot be read
     payload: bytes | None = None
@@ -163,7 +176,7 @@ class SlotDecisions:
                 return
             held = held or (fired > 0 and row.overlap in ("buffer_one", "buffer_all"))
             if row.payload_factory or row.backfill_of:
-                due_at = now  # To the back of the line, behind those that were deferred.
+                due_at = now  # Lets rows whose factories had to wait go first.
         attempts = row.attempts if is_same_slot else 0
         last_fired_at = now if fired else row.last_fired_at
         strikes, error = (0, None) if fired else (row.consecutive_failures, row.last_fire_error)
@@ -247,7 +260,7 @@ class OneOffDecisions:
         self._taken_keys = taken_keys
 
     def decide(self, row: OnceRow, call: Call | str) -> None:
-        """`call` is text if there is none, and then says why."""
+        """`call` is the decoded call, or the reason why it could not be decoded."""
         ledger, actor = self._ledger, row.actor
         fire = NewFire(
             next(self._fire_ids), row.task_id, actor, "once", row.run_at, row.run_at, row.payload,
@@ -273,7 +286,7 @@ class OneOffDecisions:
             self.fires.append((ledger.admit(fire, self._now), call))
 
     def yield_keys(self, holders: Mapping[str, Holder]) -> None:
-        """Drops the fires whose idempotency key went to another one after all."""
+        """Drops each fire whose idempotency key another transaction took in the meantime."""
         candidates, self.fires = self.fires, []
         for fire, call in candidates:
             holder = holders.get(fire.idempotency_key or "")

@@ -67,7 +67,8 @@ def _carried(
     skipped: Sequence[datetime],
 ) -> Carry:
     carry = carry_of(row)
-    # An edit starts its rule at the later of these, and only a change of zone starts it later yet.
+    # A `rule_from` in the future came from the wrong clock, unless a change of zone explains it:
+    # only that puts it after the edit, and by no more than WIDEST_MOVE.
     if carry.rule_from and carry.rule_from > now:
         edited_at = max(row.updated_at, row.last_fired_at or now)
         if carry.rule_from <= edited_at or carry.rule_from > now + WIDEST_MOVE:

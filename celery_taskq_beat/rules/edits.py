@@ -38,7 +38,7 @@ def created(
 
 
 def edited(row: ScheduleRow, definition: Definition, now: datetime, **standing: Any) -> ScheduleRow:
-    """A declaration owes a slot that its new timing has just had. Any other edit records it."""
+    """A slot that the new timing has just had is owed by a declaration. Other edits skip it."""
     new = row._replace(**definition._asdict(), updated_at=now, **standing)
     if is_spent(new) and not is_spent(row):
         new = _with_backlog_recorded(row, new, now)
@@ -54,7 +54,7 @@ def edited(row: ScheduleRow, definition: Definition, now: datetime, **standing: 
         return placed(new, position) if position else _restarted(new, now)
     if not (row.due_at and row.next_slot):
         return new
-    # An edit may be the mend for a failing slot, so it does not sit out its retry delay.
+    # The edit may have fixed a failing slot, so try it again at once.
     due_at = min(row.due_at, now) if row.attempts else due_at_of(new, row.next_slot)
     return new._replace(
         due_at=due_at, held=row.held and new.overlap != "allow", attempts=row.attempts
@@ -107,7 +107,7 @@ def skipped(row: ScheduleRow, slot: datetime, now: datetime) -> ScheduleRow:
 def last_skipped(
     row: ScheduleRow, recorded: Collection[datetime], now: datetime
 ) -> datetime | None:
-    """The latest skipped slot that is still to come. An earlier release left only `recorded`."""
+    """The latest skipped slot still to come. `recorded` covers skips made by 0.2.0."""
     rule = rule_of(row)
     ahead = [slot for slot in carry_of(row).skipped if slot > now] or recorded
     return max(
@@ -126,7 +126,7 @@ def unskipped(row: ScheduleRow, slot: datetime, now: datetime) -> ScheduleRow:
 
 
 def past(row: ScheduleRow, fired: datetime, now: datetime) -> ScheduleRow:
-    """The row, owing no slot up to one that has fired elsewhere."""
+    """Moves the row past a slot that has already fired elsewhere."""
     position = row.next_slot or position_of(row, now)
     return resumed(row, fired) if position and position <= fired else row
 

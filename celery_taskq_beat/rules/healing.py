@@ -49,7 +49,7 @@ class Consumer(NamedTuple):
     queues: tuple[str, ...]
     started_at: datetime
     seen_at: datetime
-    # Each message that it had been given by then has been started, or is noted as held.
+    # Every message that it received before this has started, or is marked as held by it.
     accounted_at: datetime
     ending: Literal["left", "cut off"] | None = None
 
@@ -62,7 +62,7 @@ class Consumer(NamedTuple):
 
 
 class Unstarted(NamedTuple):
-    """The fields are columns of the fire."""
+    """A sent fire that no worker has started. The fields are its columns."""
 
     id: str
     copy: int
@@ -126,7 +126,7 @@ def strangers_on(queue: str, census: Census, consumers: Sequence[Consumer]) -> S
 
 
 def was_watched(fire: Unstarted, watched_since: datetime, servers: Sequence[Consumer]) -> bool:
-    """Otherwise strangers may have come and gone, on a queue that has never known the guard."""
+    """Whether the queue has been watched since the send, so no stranger can have gone unseen."""
     since = min([watched_since, *(each.started_at for each in servers)])
     return fire.sent_at is not None and fire.sent_at >= since
 
@@ -139,7 +139,7 @@ def loss_of(
     wiped_at: datetime,
     taken: Collection[Copy],
 ) -> Loss | None:
-    """For a fire that no live worker has noted. `taken` is what Redis lists as delivered."""
+    """How a fire that no live worker holds was lost, if so. Redis lists `taken` as delivered."""
     if (fire.id, fire.copy) in taken:
         return "abandoned"
     if fire.receipt in forgotten or fire.seen_at < wiped_at:
@@ -154,7 +154,7 @@ def is_confirmed(
     live = [each for each in servers if each.is_live(now)]
     if loss == "vanished":
         return all(each.accounted_at >= suspected_at for each in live)
-    # A copy too many is only dropped, so a busy worker's account is not waited for.
+    # The guard drops a needless copy, so there is no need to wait for a busy worker's full report.
     return all(each.seen_at >= suspected_at + ROUND for each in live)
 
 
@@ -189,7 +189,7 @@ def is_late(fire: Unstarted, now: datetime, pending_timeout: timedelta) -> bool:
 
 
 def counted_from(call: Call, first_sent_at: datetime, now: datetime, *names: str) -> Call:
-    """The call for a further copy, whose options of these names still count from the first send."""
+    """The call for a further copy, with the time since the first send taken off these options."""
     options, elapsed = dict(call.options), max(now - first_sent_at, timedelta())
     for name in names:
         given = options.get(name)

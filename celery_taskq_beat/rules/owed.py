@@ -1,4 +1,7 @@
-"""Which slots a due schedule owes now, by its catch-up policy, and the jitter of each."""
+"""Which slots a due schedule owes now, by its catch-up policy, and the jitter of each.
+
+`owed` is the rule, in terms of a `Timing`. `Planner` applies it to stored rows.
+"""
 
 import math
 from contextlib import suppress
@@ -24,6 +27,18 @@ from celery_taskq_beat.timing.slots import (
 
 # After a long outage every row counts its dropped slots, so each may spend only a little.
 _COUNTING_STEPS = 100
+ON_TIME = timedelta(minutes=1)  # a slot that is no later than this has not been missed
+# The planner's cache key is every field but these, so a new option cannot be forgotten in it.
+_NO_BEARING_ON_SLOTS = (
+    *("actor", "name", "payload", "payload_factory", "identity_key", "tags", "description"),
+    "run_at_start",
+    "max_runs",  # It is applied to the plan afterwards.
+)
+_TIMING_COLUMNS = [name for name in Timing._fields if name != "seed"]
+_timing_columns = attrgetter(*_TIMING_COLUMNS)
+_cache_key = attrgetter(
+    *{*Definition._fields, *_TIMING_COLUMNS, "next_slot", "held"}.difference(_NO_BEARING_ON_SLOTS)
+)
 
 
 class Owed(NamedTuple):
@@ -46,11 +61,11 @@ def jitter_delay(
 def due_time(timing: Timing, identity: str, slot: datetime, jitter: float) -> datetime:
     if not jitter:
         return slot
-    following = next_slot(timing, slot) or _as_if_it_went_on(timing, slot)
+    following = next_slot(timing, slot) or _slot_past_end(timing, slot)
     return slot + jitter_delay(identity, slot, following, jitter)
 
 
-def _as_if_it_went_on(timing: Timing, last: datetime) -> datetime | None:
+def _slot_past_end(timing: Timing, last: datetime) -> datetime | None:
     """Where the slot after the last would be, so that jitter delays the last like the others."""
     with suppress(InvalidInput):
         if following := next_slot(timing._replace(end_at=None), last):
@@ -118,20 +133,6 @@ def count_from(timing: Timing, first: datetime, until: datetime) -> tuple[int, b
     return count + 1, partial
 
 
-ON_TIME = timedelta(minutes=1)
-# Rows share a plan unless they differ in a field that may matter. A new option does by default.
-_NO_BEARING_ON_SLOTS = (
-    *("actor", "name", "payload", "payload_factory", "identity_key", "tags", "description"),
-    "run_at_start",
-    "max_runs",  # It is applied to the plan afterwards.
-)
-_TIMING_COLUMNS = [name for name in Timing._fields if name != "seed"]
-_timing_columns = attrgetter(*_TIMING_COLUMNS)
-_rule_and_standing = attrgetter(
-    *{*Definition._fields, *_TIMING_COLUMNS, "next_slot", "held"}.difference(_NO_BEARING_ON_SLOTS)
-)
-
-
 def timing_of(row: ScheduleRow) -> Timing:
     """Each field of `Timing` comes from the column of the same name."""
     columns = dict(zip(_TIMING_COLUMNS, _timing_columns(row), strict=True))
@@ -155,7 +156,7 @@ def _jitter_key(row: ScheduleRow) -> str:
 
 
 def _within_calendars(row: ScheduleRow, owed: Owed) -> Owed:
-    """A slot in a year whose holidays are unknown may be on one, so it fails instead of firing."""
+    """Stops at a slot in a year whose holidays are unknown, and raises if that is the first."""
     for position, slot in enumerate(owed.slots if row.exclude else ()):
         if gap := calendar_gap(timing_of(row), slot):
             if not position:
@@ -177,7 +178,7 @@ class Planner:
         if row.jitter or row.attempts or row.deferred_at or row.backfill_of:
             return _within_calendars(row, self._work_out(row, limit))
         seed = seed_of(row.actor, row.name, row.expression)
-        key = (_rule_and_standing(row), seed, limit)
+        key = (_cache_key(row), seed, limit)
         known = self._known.get(key)
         if known is None:
             known = self._known[key] = _within_calendars(row, self._work_out(row, limit))
@@ -191,7 +192,7 @@ class Planner:
         timing, first = timing_of(row), row.next_slot or row.due_at
         last_tried = max(row.due_at, row.deferred_at or row.due_at)
         if (row.attempts or row.deferred_at) and self._now - last_tried <= ON_TIME:
-            # It was on its way, so lateness of our own making does not count against it.
+            # Beat itself delayed this slot, by a retry or a deferral, so it has not been missed.
             return Owed((first,), next_slot(timing, first), 0, False)
         catch_up, window, deadline = self._catch_up(row)
         jitter = 0 if row.backfill_of else row.jitter

@@ -34,7 +34,7 @@ def is_spent(row: ScheduleRow) -> bool:
 
 
 def carry_of(row: ScheduleRow) -> Carry:
-    """One that is damaged counts as empty, so that an edit can replace it."""
+    """The row's carry. A damaged one reads as empty, so that an edit can replace it."""
     try:
         return read_carry(row.carry)
     except InvalidInput:
@@ -51,7 +51,7 @@ def slot_from(timing: Timing, moment: datetime) -> datetime | None:
 
 
 def position_of(row: ScheduleRow, now: datetime) -> datetime | None:
-    """`None` if it is retired or finished, or if its slots cannot be worked out here."""
+    """The slot that the row stands at. `None` if it is retired, finished, local or unreadable."""
     if row.kind == "local" or row.retired or is_spent(row):
         return None
     with suppress(InvalidInput):
@@ -60,14 +60,14 @@ def position_of(row: ScheduleRow, now: datetime) -> datetime | None:
             return rezoned(row, now).next_slot
         if carry_of(row).stopped_after_runs != row.run_count:
             return next_slot(timing, max(row.updated_at, row.last_fired_at or EPOCH))
-        if shown := _shown(row.local_slot):
+        if shown := _read_local_slot(row.local_slot):
             slot = _under_todays_rules(row, shown.astimezone(UTC))
             return slot and slot_from(timing, slot)
     return None
 
 
 def placed(row: ScheduleRow, slot: datetime | None) -> ScheduleRow:
-    """The row standing at a slot. It owes it only if it may fire."""
+    """Moves the row to a slot. A row that may not fire only remembers it, and owes nothing."""
     local_slot, carry = bookmark(row, slot, is_disabled=bool(row.disabled_by))
     slot = slot if may_fire(row) else None
     return row._replace(
@@ -88,7 +88,7 @@ def bookmark(
 
 
 def bookmark_after_claim(row: ScheduleRow, slot: datetime | None) -> tuple[str | None, str | None]:
-    """Once a slot later than all that the row carries has been dealt with, that is let go."""
+    """Like `bookmark`, but clears the carry once the row has moved past all of it."""
     if row.carry and slot != row.next_slot and (row.next_slot or EPOCH) > carry_of(row).latest:
         row = row._replace(carry=None)
     return bookmark(row, slot)
@@ -112,12 +112,15 @@ def moved_on_the_wall(old: ScheduleRow, new: ScheduleRow, now: datetime) -> Sche
 
 
 def _under_todays_rules(row: ScheduleRow, stored: datetime) -> datetime | None:
-    zone, shown = wall_zone(row.kind, row.expression, row.timezone), _shown(row.local_slot)
+    zone, shown = (
+        wall_zone(row.kind, row.expression, row.timezone),
+        _read_local_slot(row.local_slot),
+    )
     if zone is None or stored in carry_of(row).owed:
         return stored
     timing, fired = timing_of(row), row.last_fired_at or EPOCH
     if shown is None or shown.astimezone(UTC) != stored:
-        # A release that keeps no wall time wrote the slot, so the nearest one must be meant.
+        # An older release wrote this slot, without its wall time. Take the nearest real slot.
         return slot_near(timing, stored, fired) or stored
     if shown.utcoffset() == stored.astimezone(zone_named(zone)).utcoffset():
         return stored
@@ -126,7 +129,7 @@ def _under_todays_rules(row: ScheduleRow, stored: datetime) -> datetime | None:
 
 
 def slot_near(timing: Timing, moment: datetime, after: datetime) -> datetime | None:
-    """The slot at an instant, or else the nearest after `after`, if new rules explain it."""
+    """The slot at `moment`, or the nearest within a daylight-saving shift and after `after`."""
     following = slot_from(timing, moment)
     if following == moment:
         return moment
@@ -171,7 +174,7 @@ def _local_slot(kind: Kind, expression: str, timezone: str, slot: datetime) -> s
     return None
 
 
-def _shown(local_slot: str | None) -> datetime | None:
+def _read_local_slot(local_slot: str | None) -> datetime | None:
     with suppress(ValueError):
         if local_slot and (shown := datetime.fromisoformat(local_slot)).tzinfo:
             return shown

@@ -1,4 +1,8 @@
-"""What a schedule owes once its timing has changed. docs/edits.md has the rule as a table."""
+"""What a schedule owes once its timing has changed. docs/edits.md has the rule as a table.
+
+`retimed` first notes what the old timing owed and had dealt with (`_standing`). It then adjusts
+that for a new zone, a new rule or new excluded days, and stores the result as the row's carry.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -34,7 +38,8 @@ INTERVALS = ("interval", "relative")
 ANCHORED = (*INTERVALS, "rrule", "local")
 WIDEST_MOVE = timedelta(hours=26)  # between two zones
 
-# A timing's period is the first of these that fits between two of its slots. Each numbers a time.
+# Calendar periods, from a year down to a second: the least gap between slots for which each is
+# used, and a function that gives the same number to all local times within one such period.
 _PERIODS: tuple[tuple[timedelta, Callable[[datetime], int]], ...] = (
     (timedelta(days=364), lambda shown: shown.year),
     (timedelta(days=27), lambda shown: shown.year * 12 + shown.month),
@@ -84,7 +89,7 @@ def repeats_today(row: ScheduleRow) -> datetime | None:
     if row.kind == "local" or not (last and coming and row.last_fired_at):
         return None
     slots = (coming, next_slot(timing_of(row), coming))
-    days = [slot and _shown(slot, row).date() for slot in (last, *slots)]
+    days = [slot and _local_time(slot, row).date() for slot in (last, *slots)]
     return last if days[0] == days[1] != days[2] and last <= row.last_fired_at else None
 
 
@@ -231,7 +236,7 @@ def _in_new_zone(
 def _on_new_rule(
     old: ScheduleRow, new: ScheduleRow, standing: _Standing, now: datetime, is_declared: bool
 ) -> tuple[ScheduleRow, Carry]:
-    """Sees to it that the period under way is neither dropped in silence nor run twice."""
+    """Keeps the current period (say, today) from being dropped unrecorded, or run twice."""
     carry = standing.carry
     timing = rule_of(new)._replace(carry=Carry(skipped=carry.skipped, passed=carry.passed).text)
     last, fired = carry.last_slot, old.last_fired_at or EPOCH
@@ -250,10 +255,15 @@ def _on_new_rule(
     if latest and not (last or missed) and periods.loses_first_slot(latest, coming):
         return with_record(new, "edited", latest), carry
     if last and coming and periods.is_same_turn(last, coming):
-        # An owed slot, or one that only a zone or an `H` has moved, makes one fire for both rules.
-        is_later = _shown(coming, new).replace(tzinfo=None) > _shown(last, old).replace(tzinfo=None)
+        # Both rules have a slot in this period. Skip the new one if the old one is still owed, or
+        # if the edit did not itself move the slot to a later time of day.
+        is_later = _local_time(coming, new).replace(tzinfo=None) > _local_time(last, old).replace(
+            tzinfo=None
+        )
         # Stock beat would run a declaration on the day of `coming`, so that day must have a fire.
-        stands_in = not is_declared or _shown(coming, new).date() == _shown(now, new).date()
+        stands_in = (
+            not is_declared or _local_time(coming, new).date() == _local_time(now, new).date()
+        )
         stands_in = stands_in and not new.disabled_by and new.catch_up != "none"
         if stands_in if carry.owed else not (is_rewritten and is_later):
             return with_record(new, "edited", coming), carry._replace(rule_from=coming)
@@ -264,7 +274,7 @@ def _on_new_days(
     old: ScheduleRow, new: ScheduleRow, carry: Carry, now: datetime, is_declared: bool
 ) -> tuple[ScheduleRow, Carry]:
     """A slot that now rolls to the other side of the edit is neither dropped nor run twice."""
-    # Any change of the rule or zone has been seen to, so only the days differ from here on.
+    # Changes of rule and zone are already handled, so compare only `roll` and `exclude`.
     before = new._replace(roll=old.roll, exclude=old.exclude, carry=carry.text)
     edge = carry.rule_from or now
     # A slot that has fired may since have been moved to a later hour or zone.
@@ -328,10 +338,10 @@ class _Periods:
         return is_alone and self._of_new(coming) == period < self._of_old(self._upcoming)
 
     def _of_old(self, slot: datetime) -> int:
-        return self._number(_shown(slot, self._old))
+        return self._number(_local_time(slot, self._old))
 
     def _of_new(self, slot: datetime) -> int:
-        return self._number(_shown(slot, self._new))
+        return self._number(_local_time(slot, self._new))
 
 
 def _rule(row: ScheduleRow) -> tuple[object, ...]:
@@ -340,13 +350,13 @@ def _rule(row: ScheduleRow) -> tuple[object, ...]:
     return (row.kind, row.expression, zone, row.anchor, timing_of(row).seed)
 
 
-def _shown(slot: datetime, row: ScheduleRow) -> datetime:
+def _local_time(slot: datetime, row: ScheduleRow) -> datetime:
     return slot.astimezone(zone_named(zone_of(row.kind, row.expression, row.timezone)))
 
 
 def _days(slots: tuple[datetime | None, ...], row: ScheduleRow) -> set[date]:
-    return {_shown(slot, row).date() for slot in slots if slot}
+    return {_local_time(slot, row).date() for slot in slots if slot}
 
 
 def _on_same_wall(slot: datetime, old: ScheduleRow, new: ScheduleRow) -> datetime:
-    return at_wall_time(_shown(slot, old), zone_of(new.kind, new.expression, new.timezone))
+    return at_wall_time(_local_time(slot, old), zone_of(new.kind, new.expression, new.timezone))

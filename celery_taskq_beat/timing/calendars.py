@@ -33,12 +33,12 @@ def read_calendar(text: str) -> Calendar | None:
 
 
 def calendars_in(exclude: tuple[str, ...]) -> list[str]:
-    """Their names. It does not need the package."""
+    """The names of the calendars among the items. This works without `holidays`."""
     return [item.removeprefix(PREFIX) for item in exclude if item.startswith(PREFIX)]
 
 
 def package_version() -> str | None:
-    """It does not import the package."""
+    """The installed version of `holidays`, found without importing it."""
     try:
         return metadata.version("holidays")
     except metadata.PackageNotFoundError:

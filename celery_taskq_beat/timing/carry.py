@@ -35,7 +35,7 @@ class Carry(NamedTuple):
 
     @property
     def latest(self) -> datetime:
-        """It has no bearing on any slot after this."""
+        """The latest instant that it mentions. Later slots are not affected."""
         ends = (last for _, last in self.passed)
         return max(EPOCH, self.rule_from or EPOCH, *self.owed, *self.skipped, *ends)
 

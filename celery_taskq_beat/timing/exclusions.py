@@ -1,5 +1,8 @@
 """Takes excluded dates and times out of a series, or rolls their slots to another day.
 
+`parse_exclusion` reads the `exclude` option. `rolled` adds a moved copy of each slot on an excluded
+day, and `Excluding` then removes every excluded slot.
+
 Slots are moved as wall times, in microseconds, and only then become instants. So a 02:30 job that
 rolls off the Sunday on which clocks skip 02:30 runs at 02:30 on Monday.
 """
@@ -19,6 +22,7 @@ from celery_taskq_beat.timing.series import DAY, MICRO, Combined, Series, date_o
 from celery_taskq_beat.timing.zones import Stretch, second_at, stretch_at, wall_at
 
 _MAX_JUMPS = 10_000
+_DAY_MICROS = DAY * MICRO
 
 
 class ExcludedDays:
@@ -55,6 +59,8 @@ def _is_excluded(days: ExcludedDays, day: int) -> bool:
 
 
 class Exclusion(NamedTuple):
+    """Everything that a schedule leaves out, in wall time."""
+
     days: ExcludedDays
     crons: tuple[Cron, ...] = ()  # those that leave part of a day
     # An RRULE's EXDATEs, which never roll.
@@ -120,10 +126,13 @@ def parse_exclusion(items: tuple[str, ...]) -> Exclusion:
 
 
 class Excluding(NamedTuple):
+    """A series without its excluded slots."""
+
     series: Series
     exclusion: Exclusion
     zone: str
-    # Each tells whether the slot at a gap's end stands for a time in the gap that is not excluded.
+    # When clocks jump forward, a skipped slot fires at the end of the gap. Each of these tells
+    # whether such a slot came from a time that is not excluded.
     fills: Sequence[Callable[[Stretch], bool]] = ()
 
     def first(self, low: int, high: int) -> int | None:
@@ -169,9 +178,6 @@ def _nothing_left() -> InvalidInput:
     )
 
 
-_DAY = DAY * MICRO
-
-
 def rolled(
     series: Series, walls: Series, timing: Timing, zone: str, *, from_anchor: bool
 ) -> "_Rolled":
@@ -193,7 +199,7 @@ class _Rolled(NamedTuple):
     days: ExcludedDays
     step: int  # 1 moves slots to later days, and -1 to earlier ones
     zone: str
-    # Where a schedule began to count, as a wall time. Nothing is moved across it from before.
+    # The schedule's anchor as a wall time. A slot from before it may not roll to after it.
     origin: int | None
 
     def first(self, low: int, high: int) -> int | None:
@@ -221,41 +227,44 @@ class _Rolled(NamedTuple):
         low, high, best = self._wall_from(low), self._wall_from(high), None
         start, end = self._sources(low, high)
         while low < high and (slot := self.walls.first(start, end)) is not None:
-            day = slot // _DAY
-            if self.days.nearest_open(day, self.step) * _DAY >= high:
+            day = slot // _DAY_MICROS
+            if self.days.nearest_open(day, self.step) * _DAY_MICROS >= high:
                 break
             since, until, shift = self._moved_into(day, low, high)
             if shift and (found := self.walls.first(since, until)) is not None:
                 best = high = found + shift
-            start = (day + 1) * _DAY
+            start = (day + 1) * _DAY_MICROS
         return None if best is None else self._instant(best)
 
     def _last_moved(self, low: int, high: int) -> int | None:
         low, high, best = self._wall_from(low), self._wall_from(high), None
         start, end = self._sources(low, high)
         while low < high and (slot := self.walls.last(start, end)) is not None:
-            day = slot // _DAY
-            if (self.days.nearest_open(day, self.step) + 1) * _DAY <= low:
+            day = slot // _DAY_MICROS
+            if (self.days.nearest_open(day, self.step) + 1) * _DAY_MICROS <= low:
                 break
             since, until, shift = self._moved_into(day, low, high)
             if shift and (found := self.walls.last(since, until)) is not None:
                 best = found + shift
                 low = best + 1
-            end = day * _DAY
+            end = day * _DAY_MICROS
         return None if best is None else self._instant(best)
 
     def _sources(self, low: int, high: int) -> tuple[int, int]:
         """The whole days from which a slot could move into a range."""
-        first, last = low // _DAY, (high - 1) // _DAY
+        first, last = low // _DAY_MICROS, (high - 1) // _DAY_MICROS
         if self.step > 0:
-            return (self.days.nearest_open(first - 1, -1) + 1) * _DAY, last * _DAY
-        return (first + 1) * _DAY, self.days.nearest_open(last + 1, 1) * _DAY
+            return (self.days.nearest_open(first - 1, -1) + 1) * _DAY_MICROS, last * _DAY_MICROS
+        return (first + 1) * _DAY_MICROS, self.days.nearest_open(last + 1, 1) * _DAY_MICROS
 
     def _moved_into(self, day: int, low: int, high: int) -> tuple[int, int, int]:
         """The part of a day that moves into a range, and how far it moves."""
-        shift = (self.days.nearest_open(day, self.step) - day) * _DAY
-        since, until = max(day * _DAY, low - shift), min((day + 1) * _DAY, high - shift)
-        if self.origin is not None and (day + 1) * _DAY + shift > self.origin:
+        shift = (self.days.nearest_open(day, self.step) - day) * _DAY_MICROS
+        since, until = (
+            max(day * _DAY_MICROS, low - shift),
+            min((day + 1) * _DAY_MICROS, high - shift),
+        )
+        if self.origin is not None and (day + 1) * _DAY_MICROS + shift > self.origin:
             since = max(since, self.origin)
         return since, until, shift
 
@@ -282,13 +291,13 @@ class WallTimes(NamedTuple):
 
     def first(self, low: int, high: int) -> int | None:
         # An offset is under a day, so no slot can show an earlier time than those near this one.
-        near = self.series.first(low + _DAY, high - _DAY)
-        high = high if near is None else min(high, near + _DAY)
+        near = self.series.first(low + _DAY_MICROS, high - _DAY_MICROS)
+        high = high if near is None else min(high, near + _DAY_MICROS)
         return min(self._each("first", low, high), default=None)
 
     def last(self, low: int, high: int) -> int | None:
-        near = self.series.last(low + _DAY, high - _DAY)
-        low = low if near is None else max(low, near - _DAY)
+        near = self.series.last(low + _DAY_MICROS, high - _DAY_MICROS)
+        low = low if near is None else max(low, near - _DAY_MICROS)
         return max(self._each("last", low, high), default=None)
 
     def counts(self, low: int, high: int) -> Iterator[int]:
@@ -302,8 +311,8 @@ class WallTimes(NamedTuple):
 
     def _stretches(self, low: int, high: int) -> Iterator[tuple[int, int, int]]:
         """The ranges of instants at which clocks show these wall times, each with its offset."""
-        instant = low - _DAY
-        while instant < high + _DAY:
+        instant = low - _DAY_MICROS
+        while instant < high + _DAY_MICROS:
             stretch = stretch_at(self.zone, instant // MICRO)
             instant, offset = stretch.end * MICRO, stretch.offset * MICRO
             yield max(stretch.start * MICRO, low - offset), min(instant, high - offset), offset

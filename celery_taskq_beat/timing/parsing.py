@@ -1,4 +1,8 @@
-"""Reads what users give as a schedule's timing into the text that is stored."""
+"""Reads what users give as a schedule's timing into the text that is stored.
+
+`read_when` reads the expression and `read_exclude` the exclusions. A schedule object that only code
+can evaluate is stored as a description, which changes when its attributes do.
+"""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -39,10 +43,14 @@ MAX_EXCLUSIONS = 1000
 _INVISIBLE = re.compile("[\ufeff\u200b]")
 _EVERY = re.compile(r"@?every ?(?=(\d)?)", re.IGNORECASE)
 _DATE = re.compile(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)|(\d{4})(\d\d)(\d\d)", re.ASCII)
-_KINDS = (
+_ACCEPTED_FORMS = (
     "Give a cron expression such as '0 9 * * 1', a duration such as '90s', seconds, "
     "a timedelta, Celery's crontab or schedule, or an RRULE such as 'FREQ=DAILY;BYHOUR=9'."
 )
+_TYPES_WITH_STABLE_REPR = (str, bytes, Number, date, time, timedelta, Enum, PurePath, UUID, range)
+# What Celery attaches to a schedule as it is used.
+_CELERY_ATTRIBUTES = {"_app", "app", "utc_enabled"}
+_MAX_ATTRIBUTE_DEPTH = 5
 
 
 def read_when(when: object, *, relative: bool = False) -> tuple[Kind, str]:
@@ -62,8 +70,8 @@ def _read_object(when: Any, relative: bool) -> tuple[Kind, str]:
     if type(when) is schedules.schedule and when.nowfun is None:
         return _interval(when.run_every, relative or when.relative)
     if not isinstance(when, type) and callable(getattr(when, "is_due", None)):
-        return "local", local_description(when)
-    raise InvalidInput(f"{quoted(when)} is not a schedule. {_KINDS}")
+        return "local", _describe_object(when)
+    raise InvalidInput(f"{quoted(when)} is not a schedule. {_ACCEPTED_FORMS}")
 
 
 def _interval(value: object, relative: bool) -> tuple[Kind, str]:
@@ -105,7 +113,7 @@ def _read_text(given: str, relative: bool) -> tuple[Kind, str]:
         return _interval(text, relative)
     if " " not in text and not text.startswith("@"):
         hint = if_mistyped(text, ALIASES)
-        raise InvalidInput(f"{quoted(given)} is not a schedule.{hint} {_KINDS}")
+        raise InvalidInput(f"{quoted(given)} is not a schedule.{hint} {_ACCEPTED_FORMS}")
     return "cron", _cron_text(text)
 
 
@@ -193,7 +201,7 @@ def _refuse_exclusion(item: object, hint: str) -> NoReturn:
 
 
 def seed_of(actor: str, name: str, expression: str) -> str:
-    """What fixes an expression's `H`. Empty for any other, so equal timings stay equal."""
+    """What an `H` field is hashed from. Without an `H` it is empty, so plans are shared."""
     return f"{actor}\n{name}" if "H" in expression and _uses_hash(expression) else ""
 
 
@@ -202,38 +210,32 @@ def _uses_hash(expression: str) -> bool:
     return HASHED.search(expression) is not None
 
 
-_PLAIN = (str, bytes, Number, date, time, timedelta, Enum, PurePath, UUID, range)
-# What Celery attaches to a schedule as it is used.
-_ATTACHED = {"_app", "app", "utc_enabled"}
-_DEPTH = 5
-
-
-def local_description(when: Any) -> str:
+def _describe_object(when: Any) -> str:
     """Attributes may hold secrets, so only a digest of them is shown."""
     from celery.schedules import solar
 
     if type(when) is solar and when.nowfun is None:
         return f"solar {when.event} at latitude {when.lat}, longitude {when.lon}"
-    digest = blake2b(_stable(when, _DEPTH).encode(), digest_size=6).hexdigest()
+    digest = blake2b(_stable_text(when, _MAX_ATTRIBUTE_DEPTH).encode(), digest_size=6).hexdigest()
     return f"{type(when).__name__[:200]} #{digest}"
 
 
-def _stable(value: object, depth: int) -> str:
-    if value is None or isinstance(value, _PLAIN):
+def _stable_text(value: object, depth: int) -> str:
+    if value is None or isinstance(value, _TYPES_WITH_STABLE_REPR):
         return ascii(str(value))
     if isinstance(value, tzinfo):
         return str(getattr(value, "key", None) or getattr(value, "zone", value.utcoffset(None)))
     if depth:
         if isinstance(value, Mapping):
-            return _stable({_stable(pair, depth) for pair in value.items()}, depth)
+            return _stable_text({_stable_text(pair, depth) for pair in value.items()}, depth)
         if isinstance(value, set | frozenset):
-            return ",".join(sorted(_stable(item, depth - 1) for item in value))
+            return ",".join(sorted(_stable_text(item, depth - 1) for item in value))
         if isinstance(value, list | tuple):
-            return f"[{','.join(_stable(item, depth - 1) for item in value)}]"
+            return f"[{','.join(_stable_text(item, depth - 1) for item in value)}]"
         if isinstance(value, partial):
-            return _stable((value.func, value.args, value.keywords), depth)
+            return _stable_text((value.func, value.args, value.keywords), depth)
         if not isinstance(value, type) and (hasattr(value, "is_due") or is_dataclass(value)):
-            return type(value).__qualname__ + _stable(_attributes(value), depth - 1)
+            return type(value).__qualname__ + _stable_text(_attributes(value), depth - 1)
     # Any other object, such as a client or a lock, may differ from process to process.
     return ascii(getattr(value, "__qualname__", type(value).__qualname__))
 
@@ -245,4 +247,4 @@ def _attributes(value: object) -> dict[str, object]:
     # Celery caches the app's zone under the name that subclasses use for a zone of their own.
     if "tz" in found and found["tz"] == getattr(getattr(value, "app", None), "timezone", None):
         del found["tz"]
-    return {name: item for name, item in found.items() if name not in _ATTACHED}
+    return {name: item for name, item in found.items() if name not in _CELERY_ATTRIBUTES}

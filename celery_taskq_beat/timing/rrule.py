@@ -46,8 +46,12 @@ from celery_taskq_beat.timing.series import (
 from celery_taskq_beat.timing.wall_time import ALL_TIME, SEARCH_YEARS, WallSeries
 from celery_taskq_beat.timing.zones import second_at, wall_at
 
+_ALL_CLOCK_VALUES = (tuple(range(24)), tuple(range(60)), tuple(range(60)))
+
 
 class Recurrence(NamedTuple):
+    """A rule's pattern of wall time, without its start and end."""
+
     frequency: int
     interval: int
     week_start: int
@@ -88,7 +92,7 @@ class Recurrence(NamedTuple):
                     yield day, _times(self.times, unit, self.interval, wait, self.positions)
             elif not wait and not self.positions:
                 yield day, self.times
-            elif not wait and (chosen := _chosen(self, period).get(day)):
+            elif not wait and (chosen := _by_set_position(self, period).get(day)):
                 yield day, ListedTimes(chosen)
 
     def _passing(self, days: range) -> Iterator[int]:
@@ -99,14 +103,16 @@ class Recurrence(NamedTuple):
                 opening = day_of(date(number, 1, 1))
                 year = range(opening, opening + 365 + isleap(number))
                 in_month = self.frequency == MONTHLY
-                passing = _days_in_year(self.days, in_month, self.week_start, _twin_of(number))
+                passing = _days_in_year(
+                    self.days, in_month, self.week_start, _same_calendar_year(number)
+                )
             if passing >> day - year.start & 1:
                 yield day
 
 
 @cache
-def _twin_of(year: int) -> int:
-    """One year for all that share a calendar, week numbers included."""
+def _same_calendar_year(year: int) -> int:
+    """A fixed year with the same calendar and week numbers, so that such years share a cache."""
 
     def shape(number: int) -> tuple[object, ...]:
         return isleap(number - 1), monthrange(number, 2)
@@ -144,7 +150,7 @@ def _indexes(positions: tuple[int, ...], size: int) -> list[int]:
 
 
 @lru_cache(maxsize=1024)
-def _chosen(rule: Recurrence, period: int) -> dict[int, list[int]]:
+def _by_set_position(rule: Recurrence, period: int) -> dict[int, list[int]]:
     """What BYSETPOS picks from a period of a day or more, by day."""
     days = list(
         rule._passing(range(rule.start_of(period) // DAY, rule.start_of(period + 1) // DAY))
@@ -179,10 +185,8 @@ def _times(times: Combined, unit: int, interval: int, wait: int, picks: tuple[in
     return ListedTimes(array("i", [start + offset for start in starts for offset in offsets]))
 
 
-_EVERY = (tuple(range(24)), tuple(range(60)), tuple(range(60)))
-
-
 def rule_series(timing: Timing, exclusion: Exclusion) -> Series:
+    """The pattern within its bounds, plus RDATEs and rolled slots, less what is excluded."""
     rule = parse_rule(timing.expression)
     zone = rule.zone or timing.timezone
     anchor = wall_at(zone, micros_of(timing.anchor or EPOCH) // MICRO)
@@ -234,7 +238,7 @@ def _wall(stamp: Stamp, zone: str) -> int:
 
 
 def pattern_of(rule: Rule, start: int) -> Recurrence:
-    """What a rule leaves out comes from its start."""
+    """The rule's pattern. Parts that the rule does not give are taken from `start`."""
     shown, days = date_of(start // DAY), rule.days
     given = (rule.hours, rule.minutes, rule.seconds)
     # With no DTSTART, `BYHOUR=9` means 09:00:00, whenever the schedule happened to be stored.
@@ -243,7 +247,7 @@ def pattern_of(rule: Rule, start: int) -> Recurrence:
     hours, minutes, seconds = (
         part or (every if rule.frequency >= frequency else (default,))
         for part, every, frequency, default in zip(
-            given, _EVERY, (HOURLY, MINUTELY, SECONDLY), clock, strict=True
+            given, _ALL_CLOCK_VALUES, (HOURLY, MINUTELY, SECONDLY), clock, strict=True
         )
     )
     if not (days.weeks or days.year_days or days.month_days or days.weekdays):

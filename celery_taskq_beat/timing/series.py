@@ -23,7 +23,7 @@ class Series(Protocol):
     def last(self, low: int, high: int) -> int | None: ...
 
     def counts(self, low: int, high: int) -> Iterator[int]:
-        """Numbers that add up to the instants in the range. Each takes little work."""
+        """Counts the instants in the range in cheap parts, so that a caller can stop early."""
 
 
 def micros_of(moment: datetime) -> int:

@@ -1,0 +1,221 @@
+"""`list`, `show` and `history`: what is stored, and what has fired."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime
+from functools import lru_cache
+from itertools import islice
+from typing import Any
+
+import click
+
+from celery_taskq_beat.api.fires import list_fires
+from celery_taskq_beat.api.handle import Backfill, ScheduleHandle
+from celery_taskq_beat.api.schedules import get_schedule, get_schedule_by_id, list_schedules
+from celery_taskq_beat.cli import views
+from celery_taskq_beat.cli.instants import InstantReader
+from celery_taskq_beat.cli.lookup import find_schedule, name_option, unless_mistyped
+from celery_taskq_beat.cli.options import SEND_OPTIONS, zone_for, zone_option
+from celery_taskq_beat.cli.output import (
+    Row,
+    print_bullets,
+    print_fields,
+    print_json,
+    print_table,
+    say,
+)
+from celery_taskq_beat.cli.support import current_app, json_option
+from celery_taskq_beat.errors import InvalidInput, NotFound, UnreadablePayload
+from celery_taskq_beat.model import Fire, values
+from celery_taskq_beat.reports.overview import store_time
+from celery_taskq_beat.reports.why_not import skip_in_words, why_not, why_stopped
+from celery_taskq_beat.reports.wording import (
+    calendar_warning,
+    counted,
+    local_time,
+    options_in_words,
+    relative,
+    schedule_label,
+    span,
+)
+from celery_taskq_beat.rules.owed import ON_TIME
+
+_RECENT = 5
+_SHOWN_APART = ("name", "timezone", "catch_up", "catch_up_window", "overlap", "max_runs")
+_OWNERS = {"code": "code (change its declaration to edit it)", "operator": "operator"}
+
+
+@click.command("list")
+@click.argument("actor", required=False)
+@click.option("--tag", help="Only schedules with this tag.")
+@click.option("--state", metavar="STATE", help="Only enabled, disabled, finished or retired ones.")
+@json_option
+def list_(actor: str | None, tag: str | None, state: Any, as_json: bool) -> None:
+    """List schedules, by task and name."""
+    app = current_app()
+    handles = unless_mistyped(actor, list_schedules(actor, tag=tag, state=state, app=app))
+    if as_json:
+        print_json(map(views.schedule_record, handles))
+        return
+    now = store_time(app)
+    print_table(
+        ("TASK [NAME]", "NEXT"),
+        (_row(handle, now) for handle in handles),
+        empty="No schedule matches." if actor or tag or state else "There are no schedules.",
+        fixed=("NEXT",),
+    )
+
+
+def _row(handle: ScheduleHandle, now: datetime) -> Row:
+    when, words = views.timing_lines(handle)
+    next_ = local_time(handle.next_slot, handle.timezone) if handle.next_slot else handle.state
+    trouble = why_stopped(handle.row) or _trouble(handle, now)
+    return Row((schedule_label(handle.actor, handle.name), next_), (f"{when}  =  {words}", trouble))
+
+
+def _trouble(handle: ScheduleHandle, now: datetime) -> str | None:
+    if handle.consecutive_failures:
+        return f"{counted(handle.consecutive_failures, 'failure')}: {handle.last_fire_error}"
+    if handle.row.held:
+        return "Held until the previous fire ends."
+    if handle.next_fire_at and handle.next_fire_at <= now - ON_TIME:
+        return f"Was due {relative(handle.next_fire_at, now)}; `show` says why it waits."
+    return None
+
+
+@click.command()
+@click.argument("actor")
+@name_option
+@click.option("--show-args", is_flag=True, help="Also print its arguments and send options.")
+@json_option
+def show(actor: str, name: str | None, show_args: bool, as_json: bool) -> None:
+    """Show one schedule, and why it last did not fire."""
+    app = current_app(with_tasks=show_args)
+    handle = find_schedule(app, actor, name)
+    slots: list[datetime] = []
+    backfills: list[Backfill] = []
+    with suppress(InvalidInput):  # A row whose timing cannot be read is the one to look at.
+        slots, backfills = handle.next_slots(_RECENT), handle.pending_backfills()
+    reason, fires, skips = why_not(handle), handle.history(_RECENT), handle.skipped(_RECENT)
+    call = _call(handle) if show_args else _routing(handle)
+    if as_json:
+        print_json(
+            views.schedule_record(handle)
+            | call
+            | {"why_not": reason, "next_slots": slots, "fires": fires}
+            | {"skips": [skip._asdict() for skip in skips]}
+            | {"backfills": [backfill._asdict() for backfill in backfills]}
+        )
+        return
+    zone, now = handle.timezone, store_time(app)
+    print_fields(
+        {"Task": handle.actor, "Name": handle.name, "State": handle.state, "Why not": reason}
+        | {"When": views.timing_lines(handle)}
+        | {"Next": views.slot_lines(slots, zone, now)}
+        | {"Calendar": calendar_warning(handle.row, slots)}
+        | {"Backfill": [_backfill(backfill, zone) for backfill in backfills]}
+        | _details(handle, now)
+        | {_label(name): _text(value) for name, value in call.items() if value or value == 0}
+    )
+    say()
+    views.print_fires(fires, lambda _: zone, empty="It has no fires in history.")
+    print_bullets("Skipped", (skip_in_words(skip, zone) for skip in skips))
+
+
+def _details(handle: ScheduleHandle, now: datetime) -> dict[str, Any]:
+    def at(moment: datetime | None) -> str | None:
+        return f"{local_time(moment, handle.timezone)}, {relative(moment, now)}" if moment else None
+
+    strikes = handle.consecutive_failures
+    window = "" if handle.catch_up != "all" else f", up to {span(handle.catch_up_window)} back"
+    return {
+        "Last fired": at(handle.last_fired_at) or "never",
+        "Runs": f"{handle.run_count:,}" + (f" of {handle.max_runs:,}" if handle.max_runs else ""),
+        "Failures": f"{strikes} in a row" if strikes else None,
+        "Last error": handle.last_fire_error,
+        "Catch up": handle.catch_up + window,
+        "Overlap": handle.overlap,
+        **options_in_words(handle.row, apart_from=_SHOWN_APART),
+        "Owner": _OWNERS.get(handle.owner, handle.owner),
+        "Changed": at(handle.updated_at),
+    }
+
+
+def _backfill(backfill: Backfill, zone: str) -> str:
+    assert backfill.first_slot is not None
+    return f"{counted(backfill.slots, 'slot')} left, from {local_time(backfill.first_slot, zone)}"
+
+
+def _call(handle: ScheduleHandle) -> dict[str, Any]:
+    _, args, kwargs, options, canvas = handle.call
+    return {"args": args, "static_payload": kwargs, "options": options, "canvas": canvas}
+
+
+def _routing(handle: ScheduleHandle) -> dict[str, Any]:
+    """Other send options may hold arguments, as links and headers do."""
+    with suppress(UnreadablePayload):
+        options = handle.options
+        return {name: options[name] for name in SEND_OPTIONS if name in options}
+    return {}
+
+
+def _label(name: str) -> str:
+    return name.removeprefix("static_").capitalize()
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=repr)
+
+
+@click.command()
+@click.argument("actor", required=False)
+@name_option
+@click.option("--run-key", "--key", help="Only the fires of this one-off.")
+@click.option("--state", metavar="STATE", help="Only those that are failed, lost, sent, and so on.")
+@click.option("--source", metavar="SOURCE", help="One of: schedule, once, manual, backfill, call.")
+@click.option("--tag", help="Only those with this tag.")
+@click.option("--since", metavar="INSTANT", help="Only those made since then, such as '2h ago'.")
+@click.option("--until", metavar="INSTANT", help="Only those made before then.")
+@zone_option
+@click.option("-n", "--limit", metavar="N", default="20", help="How many; 20 by default.")
+@click.option("--all", "everything", is_flag=True, help="All of them.")
+@json_option
+def history(
+    actor: str | None,
+    name: str | None,
+    since: str | None,
+    until: str | None,
+    timezone: str | None,
+    limit: str,
+    everything: bool,
+    as_json: bool,
+    **filters: Any,
+) -> None:
+    """List fires, newest first."""
+    app = current_app()
+    most = None if everything else values.count("--limit", limit, least=1, most=10**9)
+    zone = zone_for(app, timezone)
+    instants = InstantReader(zone, store_time(app))
+    filters["since"] = instants.optional("--since", since)
+    filters["until"] = instants.optional("--until", until, is_end=True)
+    if actor and name and not list(list_fires(actor, name, limit=1, app=app)):
+        get_schedule(actor, name, app=app)  # It refuses a mistyped name.
+    found: Iterator[Fire] = list_fires(actor, name, limit=most and most + 1, app=app, **filters)
+    found = unless_mistyped(actor, found)
+
+    @lru_cache(maxsize=10_000)
+    def zone_of(schedule_id: int | None) -> str:
+        try:
+            return get_schedule_by_id(schedule_id, app=app).timezone if schedule_id else zone
+        except NotFound:
+            return zone
+
+    if as_json:
+        print_json(islice(found, most))
+    else:
+        views.print_fires(
+            islice(found, most), lambda fire: zone_of(fire.schedule_id), empty="No fire matches."
+        )
+    if next(found, None):
+        say(f"These are the newest {most:,}. For more, use --limit N or --all.", err=True)
