@@ -1,17 +1,59 @@
-"""What differs between the versions of Celery that are supported, 5.3 to 5.7.
+"""What may change between versions of Celery, 5.3 to 5.7, and of the libraries that it brings.
 
-Code that can work one way on all of them does so where it is, and needs no entry here.
+This module uses private names of Celery, kombu and dateutil, on behalf of the modules that need
+only one or two. The `per-file-ignores` in pyproject.toml list the few others that may use them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from datetime import tzinfo
 from typing import Any
 
 import celery
+from celery import _state, canvas
+from kombu import Connection, serialization
 
 _CELERY: tuple[int, int] = celery.VERSION[:2]
 
 # The `ignore_result` header that `send_task` writes for a task that the app lacks.
 DEFAULT_IGNORE_RESULT = None if _CELERY >= (5, 7) else False
+
+# The class of every chain. `celery.chain` is a subclass, whose constructor may return a chord.
+Chain: Any = canvas._chain
+
+# kombu's live tables: encoders by serializer name, and decoders by content type.
+ENCODERS: Mapping[str, Any] = serialization.registry._encoders
+DECODERS: Mapping[str, Any] = serialization.registry._decoders
+
+
+def current_app() -> celery.Celery:
+    """The app itself. `celery.current_app` is a proxy, which differs from thread to thread."""
+    return celery.current_app._get_current_object()
+
+
+def existing_apps() -> list[celery.Celery]:
+    return list(_state._get_active_apps())
+
+
+def on_app_finalize(callback: Callable[[celery.Celery], None]) -> None:
+    """Calls it for every app that is finalized from now on, as `shared_task` does."""
+    _state.connect_on_app_finalize(callback)
+
+
+def app_of_signature(signature: canvas.Signature) -> celery.Celery | None:
+    """Unlike `signature.app`, it does not fall back on the current app."""
+    return signature._app or (signature._type and signature._type.app)
+
+
+def lazy_function(lazy: Any) -> Any:
+    """The function that a `BeatLazyFunc` calls."""
+    return lazy._func
+
+
+def send_options(task: celery.Task) -> Mapping[str, Any]:
+    """The options for `apply_async` that a task declares, such as its queue."""
+    options: Mapping[str, Any] = task._get_exec_options()
+    return options
 
 
 def repr_levels(app: celery.Celery) -> int | None:
@@ -20,6 +62,22 @@ def repr_levels(app: celery.Celery) -> int | None:
     return levels
 
 
-def model_dumper(task: celery.Task) -> Callable[[Any, Any], tuple[Any, Any]] | None:
-    """What `apply_async` turns Pydantic arguments into plain data with, if it does."""
-    return task._dump_pydantic_arguments if _CELERY >= (5, 7) else None
+def model_dumper(task: celery.Task | None) -> Callable[[Any, Any], tuple[Any, Any]] | None:
+    """What `apply_async` turns Pydantic arguments into plain data with, from Celery 5.7 on."""
+    return getattr(task, "_dump_pydantic_arguments", None)
+
+
+def unsigned_serializer(serializer: Any) -> Any:
+    """For `auth`, the serializer whose output it signs. Any other is returned as it is."""
+    if serializer == "auth" and (signer := ENCODERS.get("auth")):
+        return getattr(getattr(signer.encoder, "__self__", None), "_serializer", serializer)
+    return serializer
+
+
+def stop_wrapping_errors(connection: Connection) -> None:
+    """Otherwise `send_task` reports a bad option's KeyError as an error of the broker."""
+    connection._reraise_as_library_errors = nullcontext
+
+
+def file_of_dateutil_zone(zone: tzinfo) -> str | None:
+    return getattr(zone, "_filename", None)

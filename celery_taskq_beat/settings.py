@@ -92,8 +92,8 @@ def read_settings(app: Celery) -> Settings:
     readers = {setting.name: setting.metadata["read"] for setting in fields(Settings)}
     found: dict[str, Any] = {}
     outside: list[tuple[str, str]] = []
-    for name, spelling, value, standing in _given(app):
-        if standing == "outside" or (standing == "shared" and name not in readers):
+    for name, spelling, value, ownership in _given(app):
+        if ownership == "outside" or (ownership == "shared" and name not in readers):
             outside.append((name, spelling))
             continue
         if name not in readers:
@@ -119,13 +119,14 @@ def read_settings(app: Celery) -> Settings:
     return Settings(**found)
 
 
-# A bare `TASKQ_X` among a project's settings may be the project's own. Under a namespace it is
-# "outside". With none it is "shared": ours only if we have a setting of that name.
-_Standing = Literal["ours", "shared", "outside"]
+# Whose a key is. An upper-case `TASKQ_X` may be a setting of the project's own, so it is:
+# - "outside", and ignored, if the app has a namespace that the key lacks;
+# - "shared" otherwise: read if we have a setting of that name, and no error if we do not.
+_Ownership = Literal["ours", "shared", "outside"]
 
 
-def _given(app: Celery) -> Iterable[tuple[str, str, object, _Standing]]:
-    """The name, spelling, value and standing of each `taskq_*` key, strongest first."""
+def _given(app: Celery) -> Iterable[tuple[str, str, object, _Ownership]]:
+    """The name, spelling, value and ownership of each `taskq_*` key, strongest first."""
     namespace = _namespace(app)
     app.conf.get("timezone")  # Celery loads its configuration at the first look-up.
     for source in app.conf.maps:
@@ -134,11 +135,11 @@ def _given(app: Celery) -> Iterable[tuple[str, str, object, _Standing]]:
         for before in (namespace or "celery_", ""):
             for key in keys:
                 if key.lower().startswith(before + PREFIX):
-                    standing: _Standing = "ours"
+                    ownership: _Ownership = "ours"
                     if not before and key.isupper():
                         is_projects = namespace and source is not app.conf.changes
-                        standing = "outside" if is_projects else "shared"
-                    yield key[len(before + PREFIX) :].lower(), key, source[key], standing
+                        ownership = "outside" if is_projects else "shared"
+                    yield key[len(before + PREFIX) :].lower(), key, source[key], ownership
 
 
 def _namespace(app: Celery) -> str:
@@ -146,7 +147,7 @@ def _namespace(app: Celery) -> str:
 
 
 def hide_secrets_from_reports() -> None:
-    """`celery report` and `inspect conf` mask by name, and know none of ours."""
+    """Masks our secrets in `celery report` and `inspect conf`, which go by a setting's name."""
     stock = celery_settings.filter_hidden_settings
 
     @wraps(stock)

@@ -25,6 +25,7 @@ from celery import Celery
 from kombu import serialization
 from kombu.utils import json as kombu_json
 
+from celery_taskq_beat import compat
 from celery_taskq_beat.codec.marks import JSON, Flattener, is_larger_than, members, restore
 from celery_taskq_beat.errors import (
     ConfigurationError,
@@ -62,7 +63,7 @@ class Codec:
 
     def serialize(self, call: Call) -> bytes:
         """The plain form, which is the same in every process."""
-        self._refuse_the_boundless(call)
+        self._check_size_and_depth(call)
         serializer = self._serializer_of(call)
         if self._accepts(serialization.registry.name_to_type[serializer]):
             return self._serialize(call, serializer)
@@ -80,8 +81,8 @@ class Codec:
             "accept, so its arguments could not be read back. Add it to accept_content."
         )
 
-    def _refuse_the_boundless(self, call: Call) -> None:
-        """Shared or endless parts could keep a serializer busy for ever, so this looks first."""
+    def _check_size_and_depth(self, call: Call) -> None:
+        """Checks the size first: data that repeats or contains itself could hang a serializer."""
         try:
             if is_larger_than(call[1:], self._limit):
                 raise self._too_large(call, f"over {self._limit:,}")
@@ -161,13 +162,13 @@ class Codec:
         if content_type == JSON:
             return True
         types = serialization.registry.name_to_type
-        accepted = map(_unsigned, self._app.conf.accept_content)
+        accepted = map(compat.unsigned_serializer, self._app.conf.accept_content)
         return any(types.get(name, name) == content_type for name in accepted)
 
     def _serializer_of(self, call: Call) -> str:
         serializer = self._chosen(call.actor, call.options)
         if call.canvas and "serializer" not in call.options:
-            # One body holds every member, and the other serializers take more than JSON does.
+            # One serializer must write every member. Prefer any over JSON, which takes least.
             chosen = (self._chosen(each["task"], each["options"]) for each in members(call.canvas))
             serializer = next((name for name in chosen if name != "json"), serializer)
         types = serialization.registry.name_to_type
@@ -179,22 +180,15 @@ class Codec:
         return serializer
 
     def _chosen(self, actor: str, options: Mapping[str, Any]) -> Any:
-        return _unsigned(
+        return compat.unsigned_serializer(
             options.get("serializer")
             or getattr(self._app.tasks.get(actor), "serializer", None)
             or self._app.conf.task_serializer
         )
 
 
-def _unsigned(serializer: Any) -> Any:
-    """For `auth`, the serializer whose output it signs."""
-    if serializer == "auth" and (signer := serialization.registry._encoders.get("auth")):
-        return getattr(getattr(signer.encoder, "__self__", None), "_serializer", serializer)
-    return serializer
-
-
 def _without_signature(envelope: bytes) -> tuple[str, bytes]:
-    """Another serializer may have the same content type, and its bodies stay as they are."""
+    """Opens a signed envelope. Other bodies with that content type are returned unchanged."""
     try:
         _signer, _signature, content_type, _, body = base64.b64decode(envelope).split(b"\0\1", 4)
         return content_type.decode(), body
@@ -211,7 +205,7 @@ def _too_deep(call: Call) -> InvalidInput:
 
 def _write(value: object, serializer: str) -> bytes:
     """Raises unless the value can also be read back."""
-    content_type, _, encode = serialization.registry._encoders[serializer]
+    content_type, _, encode = compat.ENCODERS[serializer]
     written = (_write_json if encode is kombu_json.dumps else encode)(value)
     body = written.encode() if isinstance(written, str) else bytes(written)
     if content_type != JSON or b'"__type__"' in body:
@@ -220,7 +214,7 @@ def _write(value: object, serializer: str) -> bytes:
 
 
 def _read(body: bytes, content_type: str) -> Any:
-    if serialization.registry._decoders[content_type] is kombu_json.loads:
+    if compat.DECODERS[content_type] is kombu_json.loads:
         return _read_json(body.decode())[0]
     return serialization.loads(body, content_type, "binary", force=True)
 

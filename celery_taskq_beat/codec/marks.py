@@ -9,16 +9,17 @@ from celery import Celery
 from kombu import Exchange, Queue, binding
 from kombu.common import Broadcast
 
+from celery_taskq_beat import compat
 from celery_taskq_beat.model import Call
 
 JSON = "application/json"
 _PICKLE = "application/x-python-serialize"
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _CONTAINERS = (dict, list, tuple)
-_WEIGHED = (*_CONTAINERS, set, frozenset)
+_SIZED_BY_CONTENT = (*_CONTAINERS, set, frozenset)
 _TEXT = (str, bytes)
 # These options travel inside the message, so they may hold only what its serializer takes.
-_CARRIED = frozenset({"link", "link_error", "chain", "chord", "headers"})
+_IN_MESSAGE = frozenset({"link", "link_error", "chain", "chord", "headers"})
 _RESTORE: dict[str, Callable[[Any], Any]] = {
     "tuple": tuple,
     "set": set,
@@ -63,7 +64,7 @@ def is_larger_than(parts: Iterable[Any], limit: int) -> bool:
             size += 1
             if isinstance(item, _TEXT):
                 size += len(item) >> 3
-            elif isinstance(item, _WEIGHED):
+            elif isinstance(item, _SIZED_BY_CONTENT):
                 if id(item) not in sizes:
                     inside = chain.from_iterable(item.items()) if isinstance(item, dict) else item
                     sizes[id(item)] = (size_of(inside), item)
@@ -93,7 +94,7 @@ class Flattener:
         ]
 
     def _arguments(self, actor: str, args: Any, kwargs: Any) -> Any:
-        dump_models = getattr(self._tasks.get(actor), "_dump_pydantic_arguments", None)
+        dump_models = compat.model_dumper(self._tasks.get(actor))
         return dump_models(args, kwargs) if dump_models and not self._is_pickle else (args, kwargs)
 
     def _data(self, value: Any, path: _Path) -> Any:
@@ -101,7 +102,7 @@ class Flattener:
         if self._is_json and kind not in _CONTAINERS:  # such as a signature, or a named tuple
             kind = next((each for each in _CONTAINERS if isinstance(value, each)), kind)
         if kind is dict:
-            # A serializer may rewrite other keys, and no path would lead through them.
+            # Only values under text keys get marks: a serializer may change any other key.
             return {
                 key: item
                 if type(item) in _SCALARS or type(key) is not str
@@ -119,9 +120,11 @@ class Flattener:
         return items if kind is list else self._marked(kind.__name__, path, items)
 
     def _options(self, options: Mapping[str, Any], path: _Path) -> dict[str, Any]:
-        options = _without_idle_objects(options)
+        options = _with_plain_retry_policy(options)
         return {
-            name: (self._data if name in _CARRIED else self._option)(options[name], (*path, name))
+            name: (self._data if name in _IN_MESSAGE else self._option)(
+                options[name], (*path, name)
+            )
             for name in sorted(options, key=str)
         }
 
@@ -173,8 +176,8 @@ class Flattener:
         return value
 
 
-def _without_idle_objects(options: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Beat sends again by its own rules, so a retry policy's classes and callbacks go unused."""
+def _with_plain_retry_policy(options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Drops a retry policy's classes and callbacks. Beat retries by its own rules."""
     if not isinstance(policy := options.get("retry_policy"), Mapping):
         return options
     plain = {key: item for key, item in policy.items() if type(item) in _SCALARS}

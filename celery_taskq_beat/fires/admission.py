@@ -38,7 +38,7 @@ def policy_of(app: Celery, actor: str) -> Policy:
 def _refuse_stray_rules(task: object) -> None:
     own, inherited = vars(type(task)), type(task).__bases__
     for rule in Policy._fields:
-        # A base class that has the attribute gives it a meaning of its own.
+        # If a base class has an attribute of this name, it is that class's option and not ours.
         is_ours = not any(hasattr(base, rule) for base in inherited)
         if is_ours and own.get(rule) is not None and own[rule] is not False:
             raise ConfigurationError(
@@ -53,7 +53,7 @@ def check_tasks(app: Celery) -> None:
 
 
 def prepare_for_caller(runtime: Runtime, actor: str) -> None:
-    """Adds the actor's row outside a caller's transaction, where beat would have to wait for it."""
+    """Commits the actor's row now. Added in a caller's transaction, it would make beat wait."""
     if runtime.is_shared and not runtime.database.file:
         with runtime.database.connect() as link:
             actors.add_missing(link, [actor])

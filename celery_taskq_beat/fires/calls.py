@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from celery import Celery, Task, current_app
+from celery import Celery, Task
 from celery.canvas import Signature, maybe_signature
 
+from celery_taskq_beat import compat
 from celery_taskq_beat.errors import InvalidInput, UnknownActor, nearest, quoted
 from celery_taskq_beat.model import Call, values
 
@@ -15,10 +16,10 @@ _CANVASES = ("chain", "group", "chord")
 
 def app_of(actor: object, app: Celery | None) -> Celery:
     if app is None and isinstance(actor, Signature):
-        app = actor._app or (actor._type and actor._type.app)
+        app = compat.app_of_signature(actor)
     elif app is None and isinstance(actor, Task):
         app = actor.app
-    return app or current_app._get_current_object()
+    return app or compat.current_app()
 
 
 def name_of(actor: Any) -> str:
@@ -66,7 +67,7 @@ def call_of(
             return Call(signature["task"], args, kwargs, options, signature)
         args, kwargs = (*args, *signature.args), {**signature.kwargs, **kwargs}
         options, name = {**signature.options, **options}, name_of(signature["task"])
-        task_named(app, name)  # If it is this app's after all, it has a serializer of its own.
+        task_named(app, name)  # Import it if it is this app's, so that its serializer is known.
     else:
         name = name_of(actor)
         if isinstance(actor, str) and not may_be_remote:

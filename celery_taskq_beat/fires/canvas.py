@@ -7,17 +7,18 @@ from typing import Any
 from uuid import NAMESPACE_OID, uuid4, uuid5
 
 from celery import Celery, chord, group
-from celery.canvas import Signature, _chain
+from celery.canvas import Signature
 
+from celery_taskq_beat.compat import Chain
 from celery_taskq_beat.errors import InvalidInput, quoted
 from celery_taskq_beat.model import Call, NewFire, values
 from celery_taskq_beat.model.headers import COPY, FIRE, NAME, RUN_KEY, SCHEDULE_ID, SLOT, SOURCE
 from celery_taskq_beat.rules.attempts import BINDING, Attempt, Member, binding, bound_task
 
 _FIRE_HEADERS = (FIRE, COPY, SLOT, SOURCE, NAME, RUN_KEY, SCHEDULE_ID, BINDING)
-# What freezing leaves in a signature. It would tie every fire to the same chord.
+# Options that `freeze()` leaves in a signature. Kept, they would give every fire the same ids.
 _FROZEN = {"task_id", "group_id", "group_index", "chord", "root_id", "parent_id", "reply_to"}
-_COMPOSITE = (_chain, group, chord)
+_COMPOSITE = (Chain, group, chord)
 
 
 class _FixedChord(chord):
@@ -35,7 +36,7 @@ class _FixedChord(chord):
 
 
 def prepare(app: Celery, call: Call, fire: NewFire, headers: Mapping[str, Any]) -> Signature:
-    """The canvas of `call`, alike for every copy of the fire, to be sent with no more arguments."""
+    """The canvas to send, with its arguments filled in and the same ids for every copy."""
     assert call.canvas is not None
     canvas = _rebuilt(app, call.canvas, call.args, call.kwargs)
     options = _unfrozen(call.options)
@@ -43,7 +44,7 @@ def prepare(app: Celery, call: Call, fire: NewFire, headers: Mapping[str, Any]) 
     canvas.options.update(options)
     nodes = list(_walk(canvas))
     for number, (node, _) in enumerate(nodes):
-        node.id = _derived(fire.id, number)
+        node.id = _derived_id(fire.id, number)
     _result_of(canvas).id = fire.task_id
     tasks = [(node, is_last) for node, is_last in nodes if not isinstance(node, _COMPOSITE)]
     ends = sum(is_last for _, is_last in tasks)
@@ -51,9 +52,9 @@ def prepare(app: Celery, call: Call, fire: NewFire, headers: Mapping[str, Any]) 
         raise InvalidInput(f"The canvas of {quoted(fire.actor)} ends in no task. Give it one.")
     pause = _longest_pause(nodes, fire.due_at)
     for number, (task, is_last) in enumerate(tasks):
-        member_id = _derived(fire.id, len(nodes) + number)
+        member_id = _derived_id(fire.id, len(nodes) + number)
         member = Member(member_id, is_last, ends, pause, fire.task_id, fire.actor)
-        _enlist(task, headers, fire.id, member)
+        _bind_to_fire(task, headers, fire.id, member)
     return canvas
 
 
@@ -76,9 +77,9 @@ def enlist_replacement(
         task.id = task.options.get("task_id") or str(uuid4())
         # A redelivered task that replaces itself again makes new members.
         member = replaced._replace(
-            id=_derived(attempt.token, number), is_last=is_last, ends=ends, pause=pause
+            id=_derived_id(attempt.token, number), is_last=is_last, ends=ends, pause=pause
         )
-        _enlist(task, fire_headers(headers), attempt.fire_id, member)
+        _bind_to_fire(task, fire_headers(headers), attempt.fire_id, member)
     return pause
 
 
@@ -86,7 +87,9 @@ def fire_headers(headers: Mapping[str, Any]) -> dict[str, Any]:
     return {name: headers[name] for name in _FIRE_HEADERS if name in headers}
 
 
-def _enlist(task: Signature, headers: Mapping[str, Any], fire_id: str, member: Member) -> None:
+def _bind_to_fire(
+    task: Signature, headers: Mapping[str, Any], fire_id: str, member: Member
+) -> None:
     own = task.options.get("headers") or {}
     task.options["headers"] = {**own, **headers, **binding(fire_id, task.id, member)}
 
@@ -96,7 +99,7 @@ def _is_other_member(task: Signature, replaced_task_id: str) -> bool:
     return bound_task(task.options.get("headers") or {}) not in (None, replaced_task_id)
 
 
-def _derived(seed: str, number: int) -> str:
+def _derived_id(seed: str, number: int) -> str:
     return str(uuid5(NAMESPACE_OID, f"{seed}/{number}"))
 
 
@@ -123,7 +126,7 @@ def _rebuilt(
         tasks = [_rebuilt(app, task, args, kwargs) for task in header]
         return _FixedChord(tasks, _rebuilt(app, parts["body"], (), {}), app=app, **options)
     if kind == "chain":
-        return _chain(_chained(app, list(_steps(parts["tasks"])), args, kwargs), app=app, **options)
+        return Chain(_chained(app, list(_steps(parts["tasks"])), args, kwargs), app=app, **options)
     task = {**given, "args": args, "kwargs": {**parts, **kwargs}, "options": options}
     return Signature.from_dict(task, app)
 
@@ -167,7 +170,7 @@ def _walk(
     else:
         tasks = node.tasks = [node.app.signature(t) if type(t) is dict else t for t in node.tasks]
     for position, task in enumerate(tasks, start=1):
-        if isinstance(node, _chain):
+        if isinstance(node, Chain):
             yield from _walk(task, is_last and position == len(tasks), headers)
             headers = {}
         else:
@@ -180,7 +183,7 @@ def _result_of(node: Signature) -> Signature:
     """The part whose result Celery returns for the whole."""
     if isinstance(node, chord):
         return _result_of(node.body)
-    return _result_of(node.tasks[-1]) if isinstance(node, _chain) and node.tasks else node
+    return _result_of(node.tasks[-1]) if isinstance(node, Chain) and node.tasks else node
 
 
 def _longest_pause(nodes: Sequence[tuple[Signature, bool]], now: datetime) -> int:

@@ -80,7 +80,7 @@ def _has_tenants(app: Celery) -> bool:
 
 
 def added(call: Call, context: Mapping[str, Any]) -> Call:
-    """The call's own headers win. The names of the others are noted, for `kept`."""
+    """Adds headers that the call lacks, and lists their names so that edits can keep them."""
     own = call.options.get("headers") or {}
     new = {name: value for name, value in context.items() if name not in own}
     if not new:
@@ -92,15 +92,15 @@ def added(call: Call, context: Mapping[str, Any]) -> Call:
 
 
 def kept(edited: Call, stored: Call) -> Call:
-    """An edit leaves a schedule in the context that made it, whoever edits."""
+    """Copies the stored call's context to the edited one, whoever is editing."""
     headers = stored.options.get("headers") or {}
     return added(
         edited, {name: headers[name] for name in headers.get(CONTEXT, ()) if name in headers}
     )
 
 
-def not_the_senders(app: Celery, call: Call) -> Call:
-    """A run-now or a resend runs where beat would run it, not in the tenant of whoever asks."""
+def default_to_public_tenant(app: Celery, call: Call) -> Call:
+    """A call with no tenant runs in the public one, as from beat, whoever runs or resends it."""
     if not _has_tenants(app):
         return call
     return added(call, {_SCHEMA: _tenant_tools().get_public_schema_name()})

@@ -1,7 +1,13 @@
 """Sends fires to the broker, in confirmed batches.
 
-Each message is first composed by Celery, with no broker I/O, and then carried by a `Broker`. So
-where an error arises tells a message's own fault from an outage.
+`outbox` is the way in: it calls `batch.Publisher`, and records the result in the store. A fire is
+sent in two steps, so that the step in which an error arises tells a bad message from an outage:
+
+1. Celery composes its messages, with no broker I/O: `composer`, `fast_composer` and `recorder`.
+   `overrides`, `first_sends` and `task_locks` deal with users' code that runs in this step.
+2. A `Broker` sends them: `connection`, `broker`, `redis`, `rabbitmq` and `sqs`.
+
+`survey` asks the broker later whether it still has them.
 """
 
 from celery_taskq_beat.publisher.batch import Published, Publisher

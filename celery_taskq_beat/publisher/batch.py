@@ -16,55 +16,60 @@ from kombu.exceptions import OperationalError
 
 from celery_taskq_beat.errors import InvalidInput, StoreError
 from celery_taskq_beat.model import Outgoing, values
-from celery_taskq_beat.publisher.broker import Setbacks
-from celery_taskq_beat.publisher.composer import Around, Composer, run_eagerly, runs_eagerly
-from celery_taskq_beat.publisher.connection import Line
+from celery_taskq_beat.publisher.broker import BatchFailures, BrokerMessage
+from celery_taskq_beat.publisher.composer import Composer, SendWrapper, run_eagerly, runs_eagerly
+from celery_taskq_beat.publisher.connection import BrokerConnection
 from celery_taskq_beat.publisher.failures import (
     BrokerUnavailable,
     HeldUp,
-    HungUp,
-    Stoppage,
+    OutageOrBug,
+    RefusedByDisconnect,
     outage_of,
     reason_of,
 )
 from celery_taskq_beat.publisher.first_sends import FirstSends
 from celery_taskq_beat.publisher.overrides import Hooks, Overrides, Suppressed
-from celery_taskq_beat.publisher.recorder import Parcel, recorder_for
-from celery_taskq_beat.publisher.stand_ins import Diversion
+from celery_taskq_beat.publisher.recorder import Interceptor, recorder_for
 from celery_taskq_beat.rules.healing import Whereabouts
 
 logger = logging.getLogger(__name__)
 
-_OVERRIDES_AT_ONCE = 100  # fires whose first sends share a write to the store
-_LINGER = 0.05  # seconds that a message may wait in a buffer, so that a slow batch makes progress
+_OVERRIDES_AT_ONCE = 100  # fires whose overrides are recorded in one write to the store
+_MAX_BUFFER_WAIT = (
+    0.05  # seconds that a message may wait in a buffer, so that a slow batch makes progress
+)
 
 
 class Published(NamedTuple):
-    """A message in no list may or may not have arrived: send its next copy later."""
+    """What became of a batch. A message in no list may not have arrived, and is sent again."""
 
     sent: list[Outgoing]  # confirmed by the broker
     refused: list[tuple[Outgoing, str]]  # will never be taken, and why
-    outage: Stoppage | None
+    outage: OutageOrBug | None
     delays: dict[str, datetime]  # by fire id, the eta of each sent message that has one
     suppressed: Sequence[tuple[Outgoing, Suppressed]] = ()  # an override or a hook sent nothing
     places: Mapping[str, Whereabouts] | None = None  # by fire id
 
 
 class _Tally:
+    """Collects the results of one call of `publish`."""
+
     def __init__(self, overrides: Overrides) -> None:
         self.overrides = overrides
-        self.ready: dict[str, list[Parcel]] = {}  # by fire id, what was composed ahead of its turn
-        self.composed: list[tuple[Outgoing, list[Parcel]]] = []
+        self.ready: dict[
+            str, list[BrokerMessage]
+        ] = {}  # by fire id, what was composed ahead of its turn
+        self.composed: list[tuple[Outgoing, list[BrokerMessage]]] = []
         self.refused: list[tuple[Outgoing, str]] = []
         self.suppressed: list[tuple[Outgoing, Suppressed]] = []
-        self.outage: Stoppage | None = None
-        self.setbacks = Setbacks()
+        self.outage: OutageOrBug | None = None
+        self.failures = BatchFailures()
 
     def compose(
-        self, parcels_of: Callable[[Outgoing], list[Parcel]], message: Outgoing
-    ) -> list[Parcel]:
+        self, parts_of: Callable[[Outgoing], list[BrokerMessage]], message: Outgoing
+    ) -> list[BrokerMessage]:
         try:
-            parcels = parcels_of(message)
+            parts = parts_of(message)
         except Suppressed as choice:
             self.suppressed.append((message, choice))
         except BrokerUnavailable as outage:
@@ -74,40 +79,40 @@ class _Tally:
         except Exception as error:
             self.refused.append((message, reason_of(error)))
         else:
-            self.composed.append((message, parcels))
-            return parcels
+            self.composed.append((message, parts))
+            return parts
         return []
 
     def published(self) -> Published:
         places: dict[str, Whereabouts] = {}
         result = Published([], self.refused, self.outage, {}, self.suppressed, places)
-        for message, parcels in self.composed:
+        for message, parts in self.composed:
             is_sent = is_delayed = True
-            for parcel in parcels:
-                if not parcel.is_task:
+            for part in parts:
+                if not part.is_task:
                     continue
-                if parcel.refusal:
-                    result.refused.append((message, parcel.refusal))
+                if part.refusal:
+                    result.refused.append((message, part.refusal))
                     break
-                is_sent &= parcel.is_confirmed
-                is_delayed &= bool(parcel.eta)
+                is_sent &= part.is_confirmed
+                is_delayed &= bool(part.eta)
             else:
                 if is_sent:
                     result.sent.append(message)
-                    if place := _whereabouts_of(parcels):
+                    if place := _whereabouts_of(parts):
                         places[message.fire.id] = place
-                    if is_delayed and (etas := [each.eta for each in parcels if each.is_task]):
+                    if is_delayed and (etas := [each.eta for each in parts if each.is_task]):
                         with suppress(InvalidInput):
                             first = min(values.instant("eta", eta) for eta in etas)
                             result.delays[message.fire.id] = first
         return result
 
 
-def _whereabouts_of(parcels: list[Parcel]) -> Whereabouts | None:
-    """Of all of a fire's tasks, or `None` if one of them cannot be followed."""
-    if len(parcels) == 1:
-        return parcels[0].whereabouts
-    places = [parcel.whereabouts for parcel in parcels if parcel.is_task]
+def _whereabouts_of(parts: list[BrokerMessage]) -> Whereabouts | None:
+    """Where a fire's tasks went, or `None` if that is unknown for any of them."""
+    if len(parts) == 1:
+        return parts[0].whereabouts
+    places = [part.whereabouts for part in parts if part.is_task]
     known = list(filter(None, places))
     return reduce(Whereabouts.joined, known) if known and len(known) == len(places) else None
 
@@ -122,45 +127,45 @@ class Publisher:
         self._first_sends = first_sends
         self._hooks = hooks
         self._pid = os.getpid()
-        self._line = Line(app)
-        self._diversion: Diversion | None = None
+        self._connection = BrokerConnection(app)
+        self._interceptor: Interceptor | None = None
         self._overran: deque[str] = deque(maxlen=32)  # fires that ran past a deadline
 
     def connect(self) -> None:
         """Makes sure of a live connection, or raises `BrokerUnavailable`."""
-        self._leave_parent()
+        self._reset_after_fork()
         if not self._app.conf.task_always_eager:
-            self._line.open()
+            self._connection.open()
 
     def close(self) -> None:
-        self._leave_parent()
-        self._line.close()
+        self._reset_after_fork()
+        self._connection.close()
 
     def publish(
-        self, messages: Sequence[Outgoing], deadline: float, around: Around | None = None
+        self, messages: Sequence[Outgoing], deadline: float, around: SendWrapper | None = None
     ) -> Published:
         """Never raises, and writes nothing after `deadline`, a value of `time.monotonic()`.
 
         `around(message, headers)` wraps the making of each message, and may add headers.
         """
-        self._leave_parent()
+        self._reset_after_fork()
         tally = _Tally(Overrides(self._app, self._hooks))
         try:
             if self._app.conf.task_always_eager:
                 messages = self._run_eagerly(messages, deadline, around, tally)
             while messages and time.monotonic() <= deadline:
                 messages = self._send(messages, deadline, around, tally)
-            if tally.setbacks.held_up:
-                raise tally.setbacks.held_up
+            if tally.failures.partial_outage:
+                raise tally.failures.partial_outage
         except HeldUp as outage:
             tally.outage = outage
-            self._line.close()  # If the broker is down after all, the next `connect` says so.
+            self._connection.close()  # If the broker is down after all, the next `connect` says so.
         except BrokerUnavailable as outage:
             tally.outage = outage
         except Exception as error:
-            tally.outage = self._line.fail(error)
+            tally.outage = self._connection.fail(error)
         except BaseException:
-            self._line.close()  # it may hold half a batch
+            self._connection.close()  # it may hold half a batch
             raise
         published = tally.published()
         for message, _ in published.refused:
@@ -168,16 +173,20 @@ class Publisher:
         return published
 
     def _send(
-        self, messages: Sequence[Outgoing], deadline: float, around: Around | None, tally: _Tally
+        self,
+        messages: Sequence[Outgoing],
+        deadline: float,
+        around: SendWrapper | None,
+        tally: _Tally,
     ) -> Sequence[Outgoing]:
-        """Returns the messages that need a new connection."""
-        broker = self._line.open()
-        self._diversion = self._diversion or Diversion(self._app)
+        """Returns the messages that are left over because the broker closed the connection."""
+        broker = self._connection.open()
+        self._interceptor = self._interceptor or Interceptor(self._app)
         recorder = recorder_for(self._app, broker.channel)
-        composer = Composer(self._app, recorder, self._diversion, around)
-        broker.begin(deadline, tally.setbacks)
+        composer = Composer(self._app, recorder, self._interceptor, around)
+        broker.begin(deadline, tally.failures)
         buffered, flush_at, now = 0, 0.0, time.monotonic()
-        overridden = {each.fire.id for each in messages if tally.overrides.concern(each)}
+        overridden = {each.fire.id for each in messages if tally.overrides.apply_to(each)}
         messages = sorted(messages, key=lambda m: (self._slowness(m), m.fire.id in overridden))
         for done, message in enumerate(messages, 1):
             if now > deadline:
@@ -185,30 +194,30 @@ class Publisher:
             if buffered >= broker.buffer_size or now >= flush_at or self._slowness(message):
                 broker.flush()
                 now = time.monotonic()
-                buffered, flush_at = 0, now + min(_LINGER, (deadline - now) / 2)
+                buffered, flush_at = 0, now + min(_MAX_BUFFER_WAIT, (deadline - now) / 2)
                 if now > deadline:
                     break
             if message.fire.id not in overridden:
-                parcels = tally.compose(composer.parcels_of, message)
+                parts = tally.compose(composer.parts_of, message)
             else:
                 if message.fire.id not in tally.ready:
                     broker.flush()
                     following = messages[done - 1 : done - 1 + _OVERRIDES_AT_ONCE]
                     alike = list(takewhile(lambda each: each.fire.id in overridden, following))
                     self._compose_ahead(alike, composer, tally, (now + deadline) / 2)
-                parcels = tally.ready[message.fire.id]
+                parts = tally.ready[message.fire.id]
             try:
-                if parcels:
-                    broker.add(parcels, message.copy)
-            except HungUp:
-                self._line.close()
+                if parts:
+                    broker.add(parts, message.copy)
+            except RefusedByDisconnect:
+                self._connection.close()
                 return messages[done:]
             buffered += 1
             started, now = now, time.monotonic()
-            if now > deadline and now - started > _LINGER:
+            if now > deadline and now - started > _MAX_BUFFER_WAIT:
                 self._overran.append(message.fire.id)
         broker.finish()
-        self._line.answered()
+        self._connection.note_answer()
         return ()
 
     def _compose_ahead(
@@ -223,13 +232,13 @@ class Publisher:
             tally.ready.update({message.fire.id: [] for message in messages})
             return
         overrides.progress.update(earlier)
-        until = min(until, time.monotonic() + 2 * _LINGER)
+        until = min(until, time.monotonic() + 2 * _MAX_BUFFER_WAIT)
         for message in messages:
-            parcels = tally.compose(partial(overrides.parcels_of, composer), message)
-            tally.ready[message.fire.id] = parcels
+            parts = tally.compose(partial(overrides.parts_of, composer), message)
+            tally.ready[message.fire.id] = parts
             if time.monotonic() > until:
                 break
-        # `begin` has marked the untouched ones, also those that there was no time for.
+        # `begin` marked every untouched fire as started. Write them all, to unmark any not reached.
         changes = {
             fire_id: overrides.progress[fire_id]
             for fire_id, before in earlier.items()
@@ -242,13 +251,20 @@ class Publisher:
             logger.warning("What overrides and hooks made of some fires is not stored: %s", error)
 
     def _slowness(self, message: Outgoing) -> int:
-        """What may use up the time goes last. A canvas may wait for the result backend."""
+        """A sort key that puts last what may use up the batch's time.
+
+        That is a canvas, which may wait for the result backend, or a fire that overran before.
+        """
         if self._overran and message.fire.id in self._overran:
             return 2
         return 1 if message.call.canvas else 0
 
     def _run_eagerly(
-        self, messages: Sequence[Outgoing], deadline: float, around: Around | None, tally: _Tally
+        self,
+        messages: Sequence[Outgoing],
+        deadline: float,
+        around: SendWrapper | None,
+        tally: _Tally,
     ) -> list[Outgoing]:
         """Runs the app's own tasks here, and returns the messages for other apps."""
         remote = []
@@ -259,7 +275,11 @@ class Publisher:
                 tally.compose(partial(run_eagerly, self._app, around), message)
         return remote
 
-    def _leave_parent(self) -> None:
+    def _reset_after_fork(self) -> None:
         """After a fork, forgets the parent's sockets without closing them."""
         if self._pid != os.getpid():
-            self._pid, self._line, self._diversion = os.getpid(), Line(self._app), None
+            self._pid, self._connection, self._interceptor = (
+                os.getpid(),
+                BrokerConnection(self._app),
+                None,
+            )

@@ -1,41 +1,64 @@
-"""Carries parcels over any kombu transport, one at a time."""
+"""Sends composed messages over any kombu transport, one at a time."""
 
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from kombu import Connection
+from kombu import Connection, Queue
 from kombu.exceptions import EncodeError
 from kombu.transport.virtual import NotEquivalentError
 from kombu.utils.json import dumps
 
 from celery_taskq_beat.model import BROKER_TIMEOUT
 from celery_taskq_beat.publisher.failures import HeldUp, malformed, outage_of, reason_of
-from celery_taskq_beat.publisher.recorder import Parcel
+from celery_taskq_beat.rules.healing import Whereabouts
 
 TIMEOUT = BROKER_TIMEOUT.total_seconds()
 # What a message that cannot be put on the wire raises.
 MALFORMED = (EncodeError, TypeError, ValueError, RecursionError)
-# A message that fails on one new connection after another may be at fault itself, by its size say.
+# From this copy on, a send that fails is blamed on the message (its size, say), not on the broker.
 SUSPECT_COPY = 3
 UNROUTABLE = "No queue is bound to the exchange {0.exchange!r} for the key {0.routing_key!r}."
 
 
+@dataclass(slots=True, eq=False)
+class BrokerMessage:
+    """One message for the broker. A fire has several such parts if it is a canvas, or if Celery
+    sends an event with it.
+    """
+
+    message: Any  # in the transport's own form
+    exchange: str
+    routing_key: str
+    immediate: bool
+    declare: list[Any]
+    is_task: bool
+    eta: str | None = None
+    is_confirmed: bool = False
+    refusal: str | None = None
+    whereabouts: Whereabouts | None = None  # its queue, on brokers where beat can tell
+
+    @property
+    def needs_queue(self) -> bool:
+        """Broadcasts and events may find no listener. Any other message would be lost."""
+        return any(isinstance(entity, Queue) for entity in self.declare)
+
+
 @dataclass
-class Setbacks:
-    """What has gone wrong for some fires of a batch. It outlasts a connection that is closed."""
+class BatchFailures:
+    """What has gone wrong for some fires of a batch. It is kept across reconnections."""
 
     # By `id`, each queue or exchange that could not be declared, and the refusal if there was one.
     undeclared: dict[int, tuple[Any, str | None]] = field(default_factory=dict)
-    held_up: HeldUp | None = None  # why a fire that was not refused has to wait
+    partial_outage: HeldUp | None = None  # why a fire that was not refused has to wait
 
-    def hold_up(self, what: str, error: Exception) -> None:
-        self.held_up = HeldUp(*outage_of(what, error).args)
+    def note_partial_outage(self, what: str, error: Exception) -> None:
+        self.partial_outage = HeldUp(*outage_of(what, error).args)
 
 
 class Broker:
-    """One open connection. Its methods mark parcels confirmed or refused, and raise on an outage.
+    """One open connection. Its methods mark messages confirmed or refused, and raise on an outage.
 
     A batch is `begin`, then `add` for each fire with a `flush` now and then, and last `finish`.
     """
@@ -49,38 +72,38 @@ class Broker:
         self._declared: set[int] = set()
         self._declared_in_batch: set[int] = set()
         self._deadline = 0.0
-        self._setbacks = Setbacks()
+        self._failures = BatchFailures()
 
     def check(self, is_idle: bool) -> None:
-        """Raises unless the broker would take messages. Only an idle one is worth a round trip."""
+        """Raises unless the broker would take messages. It makes a round trip only if idle."""
 
-    def begin(self, deadline: float, setbacks: Setbacks) -> None:
-        self._deadline, self._setbacks = deadline, setbacks
+    def begin(self, deadline: float, failures: BatchFailures) -> None:
+        self._deadline, self._failures = deadline, failures
         self._declared_in_batch.clear()
 
-    def add(self, parcels: list[Parcel], copy: int) -> None:
-        if not self._declare_for(parcels):
+    def add(self, parts: list[BrokerMessage], copy: int) -> None:
+        if not self._declare_for(parts):
             return
-        for parcel in parcels:
+        for part in parts:
             if self._is_late():
                 return
-            if parcel.refusal:
+            if part.refusal:
                 continue
             try:
-                if isinstance(parcel.message, dict):
-                    dumps(parcel.message)  # the filesystem transport would leave an empty file
-                self.channel.basic_publish(parcel.message, parcel.exchange, parcel.routing_key)
+                if isinstance(part.message, dict):
+                    dumps(part.message)  # the filesystem transport would leave an empty file
+                self.channel.basic_publish(part.message, part.exchange, part.routing_key)
             except MALFORMED as error:
-                parcel.refusal = malformed(error)
+                part.refusal = malformed(error)
                 return
             except Exception as error:
-                parcel.refusal = self._refusal_of(error)
-                if not parcel.refusal:
+                part.refusal = self._refusal_of(error)
+                if not part.refusal:
                     if copy < SUSPECT_COPY:
                         raise
-                    self._setbacks.hold_up("The transport for one message", error)
+                    self._failures.note_partial_outage("The transport for one message", error)
                 return
-            parcel.is_confirmed = True
+            part.is_confirmed = True
 
     def flush(self) -> None:
         """Writes what is buffered, or drops it if the deadline has passed."""
@@ -91,52 +114,55 @@ class Broker:
     def _is_late(self) -> bool:
         return time.monotonic() > self._deadline
 
-    def _declare_for(self, parcels: list[Parcel]) -> bool:
+    def _declare_for(self, parts: list[BrokerMessage]) -> bool:
         """Declares all that a fire needs before any part of it is sent. False if it cannot go."""
-        for parcel in parcels:
-            for entity in parcel.declare:
+        for part in parts:
+            for entity in part.declare:
                 key = hash(entity)  # by kind and name, as in kombu's own cache
                 if key in self._declared_in_batch:
                     continue
-                if key not in self._declared or self._may_have_vanished(entity, parcel):
+                if key not in self._declared or self._may_have_vanished(entity, part):
                     if self._is_late():
                         return False
-                    if not self._try_declaring(entity, parcel) and parcel.is_task:
+                    if not self._try_declaring(entity, part) and part.is_task:
                         return False
                     self._declared.add(key)
                     self._declared_in_batch.add(key)
         return True
 
-    def _try_declaring(self, entity: Any, parcel: Parcel) -> bool:
-        """What fails is tried once a batch, since a failure may cost a new connection."""
-        undeclared = self._setbacks.undeclared
+    def _try_declaring(self, entity: Any, part: BrokerMessage) -> bool:
+        """A declaration that failed is not repeated in this batch: it may cost a reconnection."""
+        undeclared = self._failures.undeclared
         if id(entity) in undeclared:
-            _, parcel.refusal = undeclared[id(entity)]
+            _, part.refusal = undeclared[id(entity)]
             return False
         is_declared = False
         try:
-            is_declared = self._declare(entity, parcel)
+            is_declared = self._declare(entity, part)
         finally:
             if not is_declared:
-                undeclared[id(entity)] = entity, parcel.refusal
+                undeclared[id(entity)] = entity, part.refusal
         return is_declared
 
-    def _may_have_vanished(self, entity: Any, parcel: Parcel) -> bool:
-        """A virtual transport makes a queue as it writes to it, but never a binding."""
-        return bool(parcel.exchange) or not entity.can_cache_declaration
+    def _may_have_vanished(self, entity: Any, part: BrokerMessage) -> bool:
+        """Whether to declare it again in each batch.
 
-    def _declare(self, entity: Any, parcel: Parcel) -> bool:
+        A virtual transport recreates a deleted queue by writing to it, but not a binding.
+        """
+        return bool(part.exchange) or not entity.can_cache_declaration
+
+    def _declare(self, entity: Any, part: BrokerMessage) -> bool:
         try:
             entity.declare(channel=self.channel)
         except (NotEquivalentError, *MALFORMED) as error:
-            parcel.refusal = reason_of(error)
+            part.refusal = reason_of(error)
             return False
         except Exception as error:
-            parcel.refusal = self._refusal_of(error) or self._unknown_exchange(entity)
-            if not parcel.refusal:
+            part.refusal = self._refusal_of(error) or self._unknown_exchange(entity)
+            if not part.refusal:
                 if self._is_outage(error):
                     raise
-                self._setbacks.hold_up(f"The queue {entity.name!r}", error)
+                self._failures.note_partial_outage(f"The queue {entity.name!r}", error)
             return False
         return True
 

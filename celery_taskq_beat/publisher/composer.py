@@ -11,79 +11,79 @@ from celery.backends.rpc import RPCBackend
 from celery_taskq_beat.fires import canvas, context
 from celery_taskq_beat.model import Call, Outgoing
 from celery_taskq_beat.model.headers import CONTEXT, PERIODIC_NAME, headers_of
-from celery_taskq_beat.publisher.recorder import Parcel, Recorder
-from celery_taskq_beat.publisher.shortcut import Shortcuts
-from celery_taskq_beat.publisher.stand_ins import Diversion
+from celery_taskq_beat.publisher.broker import BrokerMessage
+from celery_taskq_beat.publisher.fast_composer import FastComposers
+from celery_taskq_beat.publisher.recorder import Interceptor, Recorder
 
-Around = Callable[[Outgoing, dict[str, Any]], AbstractContextManager[Any]]
+SendWrapper = Callable[[Outgoing, dict[str, Any]], AbstractContextManager[Any]]
 
 
 class Composer:
     """Composes one batch."""
 
     def __init__(
-        self, app: Celery, recorder: Recorder, diversion: Diversion, around: Around | None
+        self, app: Celery, recorder: Recorder, interceptor: Interceptor, around: SendWrapper | None
     ) -> None:
         self.recorder = recorder
         self._app = app
-        self._diversion = diversion
+        self._interceptor = interceptor
         self._around = around
-        self._shortcuts = Shortcuts(app, diversion.backend)
-        self._has_reply_queue = isinstance(diversion.backend, RPCBackend)
+        self._fast_composers = FastComposers(app, interceptor.backend)
+        self._has_reply_queue = isinstance(interceptor.backend, RPCBackend)
 
-    def parcels_of(self, message: Outgoing) -> list[Parcel]:
+    def parts_of(self, message: Outgoing) -> list[BrokerMessage]:
         fire, _, call = message
         options = call.options and options_of(call)
-        shortcut = None if call.canvas else self._shortcuts.find(call.actor, options)
-        if shortcut is None:
+        fast = None if call.canvas else self._fast_composers.find(call.actor, options)
+        if fast is None:
             with self.recording(message) as headers:
                 apply(self._app, message, headers, self.recorder)
-            return self.recorder.parcels
-        # `recording`, less what a shortcut does not need: this runs for every fire of a burst.
-        self.recorder.parcels = []
+            return self.recorder.parts
+        # This runs for every fire of a burst, so it inlines the few steps of `recording` it needs.
+        self.recorder.parts = []
         headers = _headers_for(message)
         args, kwargs = list(call.args), dict(call.kwargs)
         if self._around is None:
-            shortcut.compose(self.recorder, fire.task_id, args, kwargs, headers)
+            fast.compose(self.recorder, fire.task_id, args, kwargs, headers)
         else:
             with self._around(message, headers):
-                shortcut.compose(self.recorder, fire.task_id, args, kwargs, headers)
+                fast.compose(self.recorder, fire.task_id, args, kwargs, headers)
         if self._has_reply_queue:
             self._declare_reply_queue(message)
-        return self.recorder.parcels
+        return self.recorder.parts
 
     @contextmanager
     def recording(self, message: Outgoing) -> Iterator[dict[str, Any]]:
-        """Gives the fire's headers. What is published inside ends up in `recorder.parcels`."""
-        self.recorder.parcels = []
+        """Gives the fire's headers. What is published inside ends up in `recorder.parts`."""
+        self.recorder.parts = []
         with (
-            _headed(message, self._around) as headers,
+            _wrapped_headers(message, self._around) as headers,
             context.tenant_of(self._app, message.call),
-            self._diversion.to(self.recorder),
+            self._interceptor.recording_into(self.recorder),
         ):
             yield headers
         if self._has_reply_queue:
             self._declare_reply_queue(message)
 
     def _declare_reply_queue(self, message: Outgoing) -> None:
-        """Only the caller of `.delay()` reads replies. In beat they would pile up."""
-        if message.fire.source == "call" and (parcels := self.recorder.parcels):
-            parcels[0].declare = [*parcels[0].declare, self._app.backend.binding]
+        """For the RPC backend. Only a caller of `.delay()` reads replies; others would pile up."""
+        if message.fire.source == "call" and (parts := self.recorder.parts):
+            parts[0].declare = [*parts[0].declare, self._app.backend.binding]
 
 
 def runs_eagerly(app: Celery, call: Call) -> bool:
-    """Under `task_always_eager`. A name that the app lacks is still sent."""
+    """Whether `task_always_eager` runs it here. A task that the app lacks is still sent."""
     return bool(call.canvas) or call.actor in app.tasks
 
 
-def run_eagerly(app: Celery, around: Around | None, message: Outgoing) -> list[Parcel]:
-    with _headed(message, around) as headers:
+def run_eagerly(app: Celery, around: SendWrapper | None, message: Outgoing) -> list[BrokerMessage]:
+    with _wrapped_headers(message, around) as headers:
         apply(app, message, headers, None)
     return []
 
 
 @contextmanager
-def _headed(message: Outgoing, around: Around | None) -> Iterator[dict[str, Any]]:
+def _wrapped_headers(message: Outgoing, around: SendWrapper | None) -> Iterator[dict[str, Any]]:
     headers = _headers_for(message)
     with around(message, headers) if around else nullcontext():
         yield headers
@@ -100,7 +100,7 @@ def _headers_for(message: Outgoing) -> dict[str, Any]:
 
 
 def apply(app: Celery, message: Outgoing, headers: dict[str, Any], producer: Any) -> Any:
-    """Gives what `apply_async` returns."""
+    """Passes a fire to Celery as stock beat would, and returns what `apply_async` returns."""
     fire, _, call = message
     if call.canvas:
         return canvas.prepare(app, call, fire, headers).apply_async(producer=producer)

@@ -2,16 +2,17 @@
 
 import socket
 import time
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import Any
 
 from celery import Celery
 from kombu import Connection
 
+from celery_taskq_beat import compat
 from celery_taskq_beat.publisher.broker import TIMEOUT, Broker, redis_timeouts
 from celery_taskq_beat.publisher.failures import (
     BrokerUnavailable,
-    Stoppage,
+    OutageOrBug,
     broker_outage,
     outage_of,
 )
@@ -22,7 +23,7 @@ from celery_taskq_beat.publisher.sqs import SqsBroker
 _IDLE_AFTER = 0.5  # seconds
 
 
-class Line:
+class BrokerConnection:
     def __init__(self, app: Celery) -> None:
         self._app = app
         self._connection: Any = None
@@ -30,13 +31,13 @@ class Line:
         self._answered_at = 0.0
 
     def open(self) -> Broker:
-        """The broker in hand if it is alive. Else each failover URL gets one try, in turn."""
+        """Reuses the open connection if it is alive, and else tries each failover URL once."""
         started = time.monotonic()
         self._connection = self._connection or self._new_connection()
         for _ in range(max(len(self._connection.alt), 1) + bool(self._broker)):
             try:
                 is_idle = not self._broker or started - self._answered_at > _IDLE_AFTER
-                self._broker = self._broker or self._dial()
+                self._broker = self._broker or self._connect()
                 self._broker.check(is_idle)
             except Exception as error:
                 outage = self.fail(error)
@@ -44,17 +45,17 @@ class Line:
                     break
             else:
                 if is_idle:
-                    self.answered()
+                    self.note_answer()
                 return self._broker
         raise outage from None
 
-    def answered(self) -> None:
+    def note_answer(self) -> None:
         self._answered_at = time.monotonic()
 
-    def fail(self, error: Exception) -> Stoppage:
+    def fail(self, error: Exception) -> OutageOrBug:
         outage = broker_outage(self._connection, error)
-        # A blocked connection says when it is free again. A new one would take a copy of each
-        # message, and block in its turn.
+        # Keep a connection that RabbitMQ has blocked: it is told when the block ends. A new one
+        # would accept another copy of each message, and then be blocked too.
         if not (self._broker and self._broker.is_blocked and type(error) is BlockingIOError):
             self.close()
             with suppress(Exception):
@@ -62,7 +63,7 @@ class Line:
         return outage
 
     def close(self) -> None:
-        """Drops the sockets with no farewell, which a frozen broker would never answer."""
+        """Skips the closing handshake, which a frozen broker would never answer."""
         self._broker = None
         if self._connection:
             with suppress(Exception):
@@ -78,11 +79,10 @@ class Line:
                 f"broker_url cannot be read ({type(error).__name__}). "
                 "Check it, and percent-encode any special character in its password."
             ) from None
-        # `send_task` would report a bad option's KeyError as a broker's error.
-        connection._reraise_as_library_errors = nullcontext
+        compat.stop_wrapping_errors(connection)
         return connection
 
-    def _dial(self) -> Broker:
+    def _connect(self) -> Broker:
         connection = self._connection
         connection.connect_timeout = min(connection.connect_timeout or TIMEOUT, TIMEOUT)
         transport = connection.transport

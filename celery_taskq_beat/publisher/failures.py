@@ -1,4 +1,4 @@
-"""Words outages and refusals without passwords or task arguments."""
+"""Describes outages and refusals, without passwords or task arguments."""
 
 import re
 import traceback
@@ -11,9 +11,9 @@ from celery_taskq_beat.model.values import printable
 
 _CREDENTIALS = re.compile(r"(://[^:/\s]*:)\S+@")
 _QUOTABLE = ("celery.", "kombu.", "celery_taskq_beat.publisher.")
-# No server causes the first kind, wherever it is raised. Libraries use the second kind to reject
-# a bad address or answer, so it is a fault in code only when this package raises it.
+# No outage causes these, so they show a fault in code wherever they are raised.
 _ALWAYS_FAULTS = (AttributeError, TypeError, NameError, AssertionError)
+# Libraries raise these for a bad address or answer, so they show one only in this package.
 _FAULTS_HERE = (LookupError, ValueError, ArithmeticError)
 
 
@@ -25,15 +25,15 @@ class HeldUp(BrokerUnavailable):
     """Something that only some messages need is down, such as a chord's result backend."""
 
 
-class HungUp(Exception):
+class RefusedByDisconnect(Exception):
     """The broker refused a message by closing the connection, with nothing else in flight."""
 
 
-# What stops messages that may go later: an outage, or a fault in code.
-Stoppage = BrokerUnavailable | InternalError
+# Why messages were not sent now, though they may be later.
+OutageOrBug = BrokerUnavailable | InternalError
 
 
-def outage_of(what: str, error: Exception) -> Stoppage:
+def outage_of(what: str, error: Exception) -> OutageOrBug:
     """Says that `what` is unavailable, unless the error shows a fault in code."""
     cause = _CREDENTIALS.sub(r"\1**@", f"{type(error).__name__}: {error}")
     module, place = _origin_of(error)
@@ -49,8 +49,8 @@ def outage_of(what: str, error: Exception) -> Stoppage:
     return BrokerUnavailable(printable(f"{what} is unavailable ({cause})."))
 
 
-def broker_outage(connection: Connection, error: Exception) -> Stoppage:
-    if isinstance(error, Stoppage):
+def broker_outage(connection: Connection, error: Exception) -> OutageOrBug:
+    if isinstance(error, OutageOrBug):
         return error
     try:
         address = connection.as_uri().partition("?")[0]

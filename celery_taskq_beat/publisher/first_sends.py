@@ -15,7 +15,8 @@ from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import first_sends
 from celery_taskq_beat.store.engine.database import Database
 
-# How far a fire has come. A `Call` holds the result, in a form that only the composer reads.
+# Whether that code has not run, was cut off, or has finished. The `Call` then holds its result, in
+# a form that only `overrides` reads.
 FirstSend = Literal["untouched", "interrupted"] | Call
 
 _MARK = b""
@@ -27,7 +28,7 @@ class FirstSends:
         self._database = database
 
     def begin(self, messages: Sequence[Outgoing]) -> dict[str, FirstSend]:
-        """Marks the fires, and tells by id how far earlier copies came."""
+        """Marks the fires as started, and returns the state that each had before, by id."""
         with self._database.transaction() as link:
             stored = first_sends.read(link, [each.fire.id for each in messages if each.copy > 1])
             new = [each for each in messages if each.fire.id not in stored]

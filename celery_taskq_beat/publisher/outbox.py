@@ -59,7 +59,7 @@ class Outbox:
         return published
 
     def settle(self, *more: Published) -> None:
-        """What fails here is settled by the next call, and never sent again by this outbox."""
+        """Records results in the store. If that fails, the next call records them too."""
         self._unsettled += more
         while self._unsettled:
             published = self._unsettled[0]
@@ -81,7 +81,7 @@ def send_now(runtime: Runtime, message: Outgoing, leased_at: float) -> None:
         publisher = idle.pop()
     except IndexError:
         publisher = Publisher(runtime.app, FirstSends(runtime, runtime.database))
-    message = message._replace(call=context.not_the_senders(runtime.app, message.call))
+    message = message._replace(call=context.default_to_public_tenant(runtime.app, message.call))
     outbox = Outbox(runtime.database, publisher, Reporter(runtime, process_name()))
     report = Report()
     try:

@@ -16,15 +16,21 @@ from celery_taskq_beat.codec.marks import members
 from celery_taskq_beat.model import Call, Outgoing
 from celery_taskq_beat.model.headers import COPY, FIRE
 from celery_taskq_beat.publisher import task_locks
+from celery_taskq_beat.publisher.broker import BrokerMessage
 from celery_taskq_beat.publisher.composer import Composer, apply, options_of
 from celery_taskq_beat.publisher.failures import BrokerUnavailable, HeldUp, reason_of
 from celery_taskq_beat.publisher.first_sends import FirstSend
-from celery_taskq_beat.publisher.recorder import Parcel, Recorder
+from celery_taskq_beat.publisher.recorder import Recorder
 
 # Classes of error, in any library, which say that a server is in trouble and not the call.
 _OUTAGES = {"ConnectionError", "TimeoutError", "OperationalError", "InterfaceError", "RedisError"}
-# After these, the server has surely not granted a lock.
-_DENIALS = {"ConnectionRefusedError", "ResponseError", "BusyLoadingError", "AuthenticationError"}
+# Errors after which the server has surely not granted a lock.
+_LOCK_NOT_GRANTED = {
+    "ConnectionRefusedError",
+    "ResponseError",
+    "BusyLoadingError",
+    "AuthenticationError",
+}
 
 
 class Suppressed(Exception):
@@ -43,7 +49,7 @@ class Hooks(Protocol):
 
 
 class Overrides:
-    """For one batch. Overrides may come and go between batches."""
+    """Make one for each batch, since tasks may be patched or restored between batches."""
 
     def __init__(self, app: Celery, hooks: Hooks | None) -> None:
         self.progress: dict[str, FirstSend] = {}  # by fire id
@@ -52,7 +58,7 @@ class Overrides:
         self._is_overridden: dict[tuple[str, bool], bool] = {}
         self._published: dict[str, list[Any]] = {}
 
-    def concern(self, message: Outgoing) -> bool:
+    def apply_to(self, message: Outgoing) -> bool:
         return bool(self._hooks and self._hooks.see(message)) or self._has_override(message)
 
     def _has_override(self, message: Outgoing) -> bool:
@@ -64,7 +70,7 @@ class Overrides:
             self._is_overridden[key] = _is_overridden(self._app.tasks.get(call.actor), key[1])
         return self._is_overridden[key]
 
-    def parcels_of(self, composer: Composer, message: Outgoing) -> list[Parcel]:
+    def parts_of(self, composer: Composer, message: Outgoing) -> list[BrokerMessage]:
         """Also brings the fire's `progress` up to date, even if it raises."""
         fire, recorder = message.fire, composer.recorder
         earlier = self.progress.get(fire.id, "untouched")
@@ -72,10 +78,12 @@ class Overrides:
         try:
             with composer.recording(message) as headers:
                 if isinstance(earlier, Call):
-                    self._repeat(message, earlier, headers, recorder)
+                    self._send_later_copy(message, earlier, headers, recorder)
                 else:
                     self.progress[fire.id] = "interrupted"
-                    self.progress[fire.id] = self._first(message, earlier, headers, recorder)
+                    self.progress[fire.id] = self._send_first_copy(
+                        message, earlier, headers, recorder
+                    )
         except Suppressed:
             self.progress[fire.id] = "untouched"
             raise
@@ -85,7 +93,7 @@ class Overrides:
             if _arose_in_celery(error):
                 self._release_after(message)
             elif _is_among(error, _OUTAGES):
-                if _is_among(error, _DENIALS) and not publishes:
+                if _is_among(error, _LOCK_NOT_GRANTED) and not publishes:
                     self.progress[fire.id] = earlier
                 raise HeldUp(
                     f"The apply_async of {fire.actor!r} cannot reach a server: {reason_of(error)}"
@@ -93,7 +101,7 @@ class Overrides:
             raise
         finally:
             recorder.publishes = None
-        return recorder.parcels
+        return recorder.parts
 
     def release_locks(self, message: Outgoing) -> None:
         """For a fire that was refused: no worker will free its locks."""
@@ -106,9 +114,10 @@ class Overrides:
         if not call.canvas and task_locks.is_queue_once(task := self._app.tasks.get(call.actor)):
             task_locks.release(task, call.args, call.kwargs)
 
-    def _first(
+    def _send_first_copy(
         self, message: Outgoing, earlier: FirstSend, headers: dict[str, Any], recorder: Recorder
     ) -> Call:
+        """Runs the hooks and the override, and returns what later copies need to repeat."""
         sent: list[Call] = []
         answers: list[Any] = []
 
@@ -155,7 +164,8 @@ class Overrides:
             answer = error
         task = app.tasks.get(call.actor)
         if not _has_task(recorder) and task and not call.canvas:
-            # Few locks name their holder. Of any other, an interrupted send is the likely one.
+            # Nothing was sent, so a lock is taken. Send anyway if an earlier copy of this fire took
+            # it. Where the lock does not name its holder, assume so after an interrupted send.
             holder = task_locks.holder_in(task, answer)
             if (holder == fire.task_id and copy > 1) if holder else was_interrupted:
                 if task_locks.takes_known_lock(task):
@@ -170,7 +180,7 @@ class Overrides:
         with task_locks.already_held(self._tasks_of(message.call)):
             return apply(self._app, message, headers, recorder)
 
-    def _repeat(
+    def _send_later_copy(
         self, message: Outgoing, first: Call, headers: dict[str, Any], recorder: Recorder
     ) -> None:
         call = message.call
@@ -196,24 +206,24 @@ class Overrides:
 
 
 def _is_overridden(task: Task | None, is_admitted: bool) -> bool:
-    """A patch on Celery's own class, as tracers make, is no override."""
+    """Whether users' code wraps `apply_async`. A tracer's patch on `Task` does not count."""
     if task is None:
         return False
     methods = [vars(holder).get("apply_async") for holder in (task, *task.__class__.__mro__)]
     overrides = [method for method in methods if method and method is not Task.apply_async]
     is_actors = [hasattr(method, "passes_fires") for method in overrides]
-    if is_admitted and True in is_actors:  # Those ahead of `Actor` have had the call already.
+    if is_admitted and True in is_actors:  # Overrides ahead of `Actor` ran during `.delay()`.
         is_actors = is_actors[is_actors.index(True) :]
     return not all(is_actors)
 
 
 def _without_headers(call: Call) -> str:
-    """As text, since a hook may change arguments in place."""
+    """A snapshot to compare with. It is text, since a hook may change arguments in place."""
     return repr((call.actor, call.args, call.kwargs, options_of(call)))
 
 
 def _has_task(recorder: Recorder) -> bool:
-    return any(parcel.is_task for parcel in recorder.parcels)
+    return any(part.is_task for part in recorder.parts)
 
 
 def _send_plain(app: Celery, call: Call, of_fire: Mapping[str, Any], producer: Recorder) -> Any:
@@ -228,7 +238,7 @@ def _send_plain(app: Celery, call: Call, of_fire: Mapping[str, Any], producer: R
 
 
 def _as_call(actor: str, publishes: Sequence[tuple[Any, dict[str, Any]]]) -> Call:
-    """Shapes them for the codec, which keeps queues and exchanges in an option's lists."""
+    """Packs recorded publishes as a `Call`, so that the codec can store queues and exchanges."""
     tasks = [(body, options) for body, options in publishes if "correlation_id" in options]
     pairs = [
         [[name, value] for name, value in options.items() if name != "retry_policy"]
@@ -249,7 +259,7 @@ def _calls_in(publishes: Any) -> Iterator[tuple[str, Sequence[Any], Mapping[str,
 
 
 def _arose_in_celery(error: Exception) -> bool:
-    """Whether the override had passed the call on, and so had done its own part."""
+    """Whether it came from Celery's own `apply_async`, after the override's part was done."""
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     return any(
         frame.f_globals is vars(celery_task) and frame.f_code.co_name == "apply_async"

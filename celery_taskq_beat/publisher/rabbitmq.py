@@ -1,4 +1,4 @@
-"""Carries parcels to RabbitMQ: buffered writes, and one wait for the confirms of a batch."""
+"""Sends messages to RabbitMQ: buffered writes, and one wait for the confirms of a batch."""
 
 import time
 from types import SimpleNamespace
@@ -11,9 +11,15 @@ from amqp.serialization import dumps
 from kombu import Connection
 
 from celery_taskq_beat.model.values import printable
-from celery_taskq_beat.publisher.broker import SUSPECT_COPY, TIMEOUT, UNROUTABLE, Broker, Setbacks
-from celery_taskq_beat.publisher.failures import HungUp, malformed, reason_of
-from celery_taskq_beat.publisher.recorder import Parcel
+from celery_taskq_beat.publisher.broker import (
+    SUSPECT_COPY,
+    TIMEOUT,
+    UNROUTABLE,
+    BatchFailures,
+    Broker,
+    BrokerMessage,
+)
+from celery_taskq_beat.publisher.failures import RefusedByDisconnect, malformed, reason_of
 from celery_taskq_beat.rules.healing import Whereabouts
 
 _SURELY_SMALL = 4096  # bytes
@@ -21,14 +27,14 @@ _METHOD_FRAME = 1
 _NOT_FOUND = 404
 # With these codes RabbitMQ answers a declaration by closing the whole connection.
 _UNSUPPORTED = (503, 540)  # such as an unknown type of exchange
-_INTERNAL_ERROR = (
-    541  # a feature that is switched off, such as transient queues; or a passing fault
-)
+_INTERNAL_ERROR = 541  # a disabled feature, such as transient queues, or a passing fault
 
 
 class RabbitBroker(Broker):
-    """RabbitMQ refuses a message by closing the channel, which leaves the fate of its neighbours
-    unknown. So a message goes alone if none like it has been confirmed, or if it keeps coming back.
+    """Batches only messages that RabbitMQ is unlikely to refuse.
+
+    It refuses one by closing the channel, which leaves the others in flight unconfirmed. So a
+    message is sent alone if none of its shape and size was confirmed yet, or if it keeps failing.
     """
 
     buffer_size = 50  # small, so that the broker works on one part while the next is composed
@@ -47,10 +53,10 @@ class RabbitBroker(Broker):
         self._frames: list[bytes] = []
         sink = SimpleNamespace(write=lambda frame: self._frames.append(bytes(frame)))
         self._write_frames = frame_writer(self._amqp, sink)
-        self._buffer: list[tuple[Parcel, bytes]] = []
-        self._unconfirmed: dict[int, Parcel] = {}
-        self._returned: dict[Parcel, None] = {}
-        self._proven: set[tuple[Any, ...]] = set()
+        self._buffer: list[tuple[BrokerMessage, bytes]] = []
+        self._unconfirmed: dict[int, BrokerMessage] = {}
+        self._returned: dict[BrokerMessage, None] = {}
+        self._confirmed_shapes: set[tuple[Any, ...]] = set()
         self._largest = _SURELY_SMALL
         self._start_confirms()
 
@@ -64,43 +70,47 @@ class RabbitBroker(Broker):
         if is_idle:
             self._side_channel.basic_qos(0, 0, False)
 
-    def begin(self, deadline: float, setbacks: Setbacks) -> None:
-        super().begin(deadline, setbacks)
+    def begin(self, deadline: float, failures: BatchFailures) -> None:
+        super().begin(deadline, failures)
         self._buffer.clear()
         self._unconfirmed.clear()
         self._returned.clear()
         # A named exchange may have been deleted since.
-        self._proven = {shape for shape in self._proven if not shape[0]}
+        self._confirmed_shapes = {shape for shape in self._confirmed_shapes if not shape[0]}
 
-    def add(self, parcels: list[Parcel], copy: int) -> None:
-        if not self._declare_for(parcels):
+    def add(self, parts: list[BrokerMessage], copy: int) -> None:
+        if not self._declare_for(parts):
             return
-        framed = [(parcel, self._frame(parcel)) for parcel in parcels]
-        if any(parcel.refusal and parcel.is_task for parcel in parcels):
+        framed = [(part, self._frame(part)) for part in parts]
+        if any(part.refusal and part.is_task for part in parts):
             return
-        for parcel, frames in framed:
+        for part, frames in framed:
             if not frames:
                 continue
-            parcel.whereabouts = _whereabouts(parcel)
-            shape = _shape(parcel)
-            if copy < SUSPECT_COPY and shape in self._proven and len(frames) <= self._largest:
-                self._buffer.append((parcel, frames))
+            part.whereabouts = _whereabouts(part)
+            shape = _shape(part)
+            if (
+                copy < SUSPECT_COPY
+                and shape in self._confirmed_shapes
+                and len(frames) <= self._largest
+            ):
+                self._buffer.append((part, frames))
             else:
                 self.finish()
-                self._send_alone(parcel, frames)
-                if parcel.is_confirmed:
-                    self._proven.add(shape)
+                self._send_alone(part, frames)
+                if part.is_confirmed:
+                    self._confirmed_shapes.add(shape)
                     self._largest = max(self._largest, len(frames))
-                elif parcel.is_task:
+                elif part.is_task:
                     return
 
     def flush(self) -> None:
         buffer, self._buffer = self._buffer, []
         data = b"".join(frames for _, frames in buffer)
         if data and not self._is_late():
-            for parcel, _ in buffer:
+            for part, _ in buffer:
                 self._last_tag += 1
-                self._unconfirmed[self._last_tag] = parcel
+                self._unconfirmed[self._last_tag] = part
             self._amqp.transport.write(data)
 
     def finish(self) -> None:
@@ -110,21 +120,21 @@ class RabbitBroker(Broker):
             # Their queues were deleted, and none of them was delivered.
             self._forget_declarations()
             self._buffer = [
-                (parcel, self._frame(parcel)) for parcel in returned if self._declare_for([parcel])
+                (part, self._frame(part)) for part in returned if self._declare_for([part])
             ]
             self._confirm()
-            for parcel in self._returned:
-                parcel.refusal = UNROUTABLE.format(parcel)
+            for part in self._returned:
+                part.refusal = UNROUTABLE.format(part)
             self._returned.clear()
 
-    def _send_alone(self, parcel: Parcel, frames: bytes) -> None:
-        self._buffer.append((parcel, frames))
+    def _send_alone(self, part: BrokerMessage, frames: bytes) -> None:
+        self._buffer.append((part, frames))
         error = self._confirm()
-        if error and error.reply_code == _NOT_FOUND and self._declare_for([parcel]):
-            self._buffer.append((parcel, frames))
+        if error and error.reply_code == _NOT_FOUND and self._declare_for([part]):
+            self._buffer.append((part, frames))
             error = self._confirm()
         if error:
-            parcel.refusal = _refusal(error)
+            part.refusal = _refusal(error)
         self.finish()
 
     def _confirm(self) -> ChannelError | None:
@@ -138,7 +148,7 @@ class RabbitBroker(Broker):
             self._require_unblocked()
             raise
         except ChannelError as error:  # py-amqp has opened the channel again
-            self._proven.clear()
+            self._confirmed_shapes.clear()
             self._unconfirmed.clear()
             self._forget_declarations()
             self._start_confirms()
@@ -157,90 +167,90 @@ class RabbitBroker(Broker):
         if self.is_blocked:
             raise BlockingIOError("it blocks publishers, being short of memory or disk")
 
-    def _frame(self, parcel: Parcel) -> bytes:
+    def _frame(self, part: BrokerMessage) -> bytes:
         """The bytes for the wire. It refuses what would make RabbitMQ close the connection."""
         self._frames.clear()
         try:
-            route = (0, parcel.exchange, parcel.routing_key, parcel.needs_queue, False)
+            route = (0, part.exchange, part.routing_key, part.needs_queue, False)
             self._write_frames(
                 _METHOD_FRAME,
                 self.channel.channel_id,
                 spec.Basic.Publish,
                 dumps("Bssbb", route),
-                parcel.message,
+                part.message,
             )
         except Exception as error:
-            parcel.refusal = malformed(error)
-        if parcel.immediate:
-            parcel.refusal = "RabbitMQ does not support the option 'immediate'."
+            part.refusal = malformed(error)
+        if part.immediate:
+            part.refusal = "RabbitMQ does not support the option 'immediate'."
         if any(len(frame) > self._amqp.frame_max for frame in self._frames):
-            parcel.refusal = f"The headers exceed a frame of {self._amqp.frame_max:,} bytes."
-        return b"" if parcel.refusal else b"".join(self._frames)
+            part.refusal = f"The headers exceed a frame of {self._amqp.frame_max:,} bytes."
+        return b"" if part.refusal else b"".join(self._frames)
 
-    def _may_have_vanished(self, entity: Any, parcel: Parcel) -> bool:
-        """A message for any other deleted queue comes back."""
+    def _may_have_vanished(self, entity: Any, part: BrokerMessage) -> bool:
+        """Other queues need no new declaration: if one is deleted, RabbitMQ returns the message."""
         return not entity.can_cache_declaration
 
-    def _declare(self, entity: Any, parcel: Parcel) -> bool:
+    def _declare(self, entity: Any, part: BrokerMessage) -> bool:
         self.finish()  # so that any error is this declaration's
         try:
             entity.declare(channel=self._side_channel)
         except ChannelError as error:
             # A queue whose cluster node is down is "not found" too, but will be back.
             if error.reply_code == _NOT_FOUND and " - no " not in str(error):
-                self._setbacks.hold_up(f"The queue {entity.name!r}", error)
+                self._failures.note_partial_outage(f"The queue {entity.name!r}", error)
             else:
-                parcel.refusal = _refusal(error)
+                part.refusal = _refusal(error)
             return False
         except AMQPError as error:
             if error.reply_code not in (*_UNSUPPORTED, _INTERNAL_ERROR):
                 raise
             if error.reply_code in _UNSUPPORTED or "Feature `" in str(error):
-                parcel.refusal = _refusal(error)
+                part.refusal = _refusal(error)
             else:
-                self._setbacks.hold_up(f"The queue {entity.name!r}", error)
-            raise HungUp from None
+                self._failures.note_partial_outage(f"The queue {entity.name!r}", error)
+            raise RefusedByDisconnect from None
         except OSError:
             raise
         except Exception as error:
-            parcel.refusal = reason_of(error)
+            part.refusal = reason_of(error)
             return False
         return True
 
     def _on_ack(self, tag: int, multiple: bool) -> None:
-        for parcel in self._take_unconfirmed(tag, multiple):
-            parcel.is_confirmed = parcel not in self._returned
+        for part in self._take_unconfirmed(tag, multiple):
+            part.is_confirmed = part not in self._returned
 
-    def _take_unconfirmed(self, tag: int, multiple: bool) -> list[Parcel]:
+    def _take_unconfirmed(self, tag: int, multiple: bool) -> list[BrokerMessage]:
         tags = [each for each in self._unconfirmed if each <= tag] if multiple else [tag]
         return [self._unconfirmed.pop(each) for each in tags if each in self._unconfirmed]
 
     def _on_return(self, error: Exception, exchange: str, routing_key: str, message: Any) -> None:
-        """A return comes before its message's confirm, and carries no tag."""
+        """Finds the returned message by its id. A return has no tag, and precedes the confirm."""
         wanted = (exchange, routing_key, _identity(message))
-        for parcel in self._unconfirmed.values():
-            found = (parcel.exchange, parcel.routing_key or "", _identity(parcel.message))
-            if found == wanted and parcel not in self._returned:
-                self._returned[parcel] = None
+        for part in self._unconfirmed.values():
+            found = (part.exchange, part.routing_key or "", _identity(part.message))
+            if found == wanted and part not in self._returned:
+                self._returned[part] = None
                 return
 
 
-def _whereabouts(parcel: Parcel) -> Whereabouts | None:
-    """Known if it goes straight to a queue, or by the very binding that was declared for it."""
-    if not parcel.exchange:
-        return Whereabouts(parcel.routing_key)
-    for queue in parcel.declare:
+def _whereabouts(part: BrokerMessage) -> Whereabouts | None:
+    """The message's queue, if it is routed straight there or by the binding declared for it."""
+    if not part.exchange:
+        return Whereabouts(part.routing_key)
+    for queue in part.declare:
         exchange = getattr(queue, "exchange", None)
         binding = (exchange.name, queue.routing_key) if exchange else None
-        if binding == (parcel.exchange, parcel.routing_key) and not queue.auto_delete:
+        if binding == (part.exchange, part.routing_key) and not queue.auto_delete:
             return Whereabouts(queue.name)
     return None
 
 
-def _shape(parcel: Parcel) -> tuple[Any, ...]:
+def _shape(part: BrokerMessage) -> tuple[Any, ...]:
     """What RabbitMQ checks in a message, apart from its size."""
-    properties = parcel.message.properties
-    return parcel.exchange, properties.get("user_id"), len(properties.get("expiration") or "")
+    properties = part.message.properties
+    return part.exchange, properties.get("user_id"), len(properties.get("expiration") or "")
 
 
 def _identity(message: Any) -> Any:

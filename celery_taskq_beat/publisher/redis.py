@@ -1,4 +1,7 @@
-"""Carries parcels to Redis: one pipeline a flush, and in it one LPUSH a queue."""
+"""Sends messages to Redis: one pipeline for each flush, with one LPUSH for each queue.
+
+This module uses private names of kombu's Redis channel.
+"""
 
 import time
 from collections.abc import Collection
@@ -14,14 +17,19 @@ from kombu.utils.json import loads
 
 from celery_taskq_beat.model.headers import COPY, FIRE
 from celery_taskq_beat.model.values import printable
-from celery_taskq_beat.publisher.broker import MALFORMED, UNROUTABLE, Broker, Setbacks
+from celery_taskq_beat.publisher.broker import (
+    MALFORMED,
+    UNROUTABLE,
+    BatchFailures,
+    Broker,
+    BrokerMessage,
+)
 from celery_taskq_beat.publisher.failures import malformed
-from celery_taskq_beat.publisher.recorder import Parcel
 from celery_taskq_beat.rules.healing import Copy, Whereabouts
 
 _PROBE_KEY = "_taskq.probe"
-# A connection's receipts are the bits of one key: one is set before each flush, and one after it.
-# If either is missing later, Redis has lost that flush's messages too.
+# A receipt shows later whether Redis still has what a flush wrote. It is two bits in a key of this
+# connection's, one set before the messages and one after. If either is gone, so are the messages.
 _RECEIPTS_KEY = "_taskq.receipts."
 _RECEIPTS_KEPT = 7 * 24 * 3600  # seconds after the last flush
 _FIRE_KEY = FIRE.encode()
@@ -68,7 +76,7 @@ class RedisBroker(Broker):
         self._client = self.channel.Client(connection_pool=self.channel.pool)
         # kombu would read an exchange's bindings from the server for every message.
         self._bindings = self.channel.get_table = cache(self.channel.get_table)
-        # As unique as kombu's UUID a message, at a tenth of the cost.
+        # A random prefix and a counter are as unique as kombu's UUIDs, at a tenth of the cost.
         tag = f"{str(uuid4())[:24]}{{:012x}}"
         self.channel._next_delivery_tag = map(tag.format, count()).__next__
         # Messages are written by a twin of the channel, whose client only records. Declarations
@@ -77,7 +85,7 @@ class RedisBroker(Broker):
         twin = shallow_copy(self.channel)
         twin.conn_or_acquire = self._recorder.pipeline
         self.channel._put, self.channel._put_fanout = twin._put, twin._put_fanout
-        self._buffer: list[tuple[Parcel, list[_Command]]] = []
+        self._buffer: list[tuple[BrokerMessage, list[_Command]]] = []
         self._token, self._flushes = uuid4().hex[:20], count()
         # kombu adds it to the keys of its own commands only.
         self._prefix: str = self.channel.global_keyprefix or ""
@@ -91,8 +99,8 @@ class RedisBroker(Broker):
                 if "permission" not in str(error) and "unknown command" not in str(error):
                     raise
 
-    def begin(self, deadline: float, setbacks: Setbacks) -> None:
-        super().begin(deadline, setbacks)
+    def begin(self, deadline: float, failures: BatchFailures) -> None:
+        super().begin(deadline, failures)
         self._bindings.cache_clear()
         state = self.channel.state
         if state.bindings:  # kombu writes no binding that it remembers, even if Redis has lost it
@@ -100,37 +108,37 @@ class RedisBroker(Broker):
             for exchange in state.exchanges.values():
                 exchange["table"].clear()
 
-    def add(self, parcels: list[Parcel], copy: int) -> None:
-        if not self._declare_for(parcels):
+    def add(self, parts: list[BrokerMessage], copy: int) -> None:
+        if not self._declare_for(parts):
             return
         ready = []
-        for parcel in parcels:
+        for part in parts:
             commands: list[_Command] = []
             self._recorder.commands = commands
             try:
-                self.channel.basic_publish(parcel.message, parcel.exchange, parcel.routing_key)
+                self.channel.basic_publish(part.message, part.exchange, part.routing_key)
             except MALFORMED as error:
-                parcel.refusal = malformed(error)
+                part.refusal = malformed(error)
             else:
-                if not commands and parcel.needs_queue:
-                    parcel.refusal = UNROUTABLE.format(parcel)
-            if parcel.refusal and parcel.is_task:
+                if not commands and part.needs_queue:
+                    part.refusal = UNROUTABLE.format(part)
+            if part.refusal and part.is_task:
                 return
-            ready.append((parcel, commands))
+            ready.append((part, commands))
         self._buffer += ready
 
     def flush(self) -> None:
         buffer, self._buffer = self._buffer, []
-        pushes: dict[str, tuple[list[Parcel], list[str]]] = {}
+        pushes: dict[str, tuple[list[BrokerMessage], list[str]]] = {}
         others = []
-        for parcel, commands in buffer:
+        for part, commands in buffer:
             for name, args in commands:
                 if name == "lpush":
                     owners, bodies = pushes.get(args[0]) or pushes.setdefault(args[0], ([], []))
-                    owners.append(parcel)
+                    owners.append(part)
                     bodies.append(args[1])
                 else:
-                    others.append(([parcel], name, args))
+                    others.append(([part], name, args))
         merged = [(owners, "lpush", (key, *bodies)) for key, (owners, bodies) in pushes.items()]
         merged += others
         pipeline = self._client.pipeline(transaction=False)
@@ -150,19 +158,20 @@ class RedisBroker(Broker):
             self._note_whereabouts(
                 pushes, f"{self._token}:{number}" if before == after == 0 else None
             )
-        for parcel, _ in buffer:
-            parcel.is_confirmed = True
+        for part, _ in buffer:
+            part.is_confirmed = True
         outage = None
         for (owners, _, _), reply in zip(merged, replies, strict=True):
             if isinstance(reply, Exception):
                 refusal = self._refusal_of(reply)
                 outage = outage if refusal else reply
-                for parcel in owners:
-                    parcel.is_confirmed, parcel.refusal = False, refusal
+                for part in owners:
+                    part.is_confirmed, part.refusal = False, refusal
         if outage:
             raise outage
 
     def forgotten(self, receipts: Collection[str]) -> set[str]:
+        """The receipts that Redis has lost, and with them their messages."""
         ordered, pipeline = list(receipts), self._client.pipeline(transaction=False)
         for receipt in ordered:
             token, _, number = receipt.partition(":")
@@ -175,7 +184,7 @@ class RedisBroker(Broker):
         return not self.channel._size(queue)
 
     def unacknowledged_copies(self) -> set[Copy]:
-        """Those among the messages that workers have taken, be they alive or dead."""
+        """The fires' messages that a worker, alive or dead, has fetched and not acknowledged."""
         entries = self._client.hscan_iter(self._prefix + self.channel.unacked_key, count=500)
         headers = (loads(raw)[0].get("headers") or {} for _, raw in entries if _FIRE_KEY in raw)
         return {(each[FIRE], each.get(COPY, 0)) for each in headers if FIRE in each}
@@ -203,19 +212,19 @@ class RedisBroker(Broker):
         return f"{self._prefix}{_RECEIPTS_KEY}{token}"
 
     def _note_whereabouts(
-        self, pushes: dict[str, tuple[list[Parcel], list[str]]], receipt: str | None
+        self, pushes: dict[str, tuple[list[BrokerMessage], list[str]]], receipt: str | None
     ) -> None:
         suffixes = [f"{self.channel.sep}{step}" for step in self.channel.priority_steps if step]
         for key, (owners, _) in pushes.items():
             queue = next((key.removesuffix(each) for each in suffixes if key.endswith(each)), key)
             place = Whereabouts(queue, receipt)
-            for parcel in owners:
-                other = parcel.whereabouts
-                parcel.whereabouts = place.joined(other) if other else place
+            for part in owners:
+                other = part.whereabouts
+                part.whereabouts = place.joined(other) if other else place
 
-    def _declare(self, entity: Any, parcel: Parcel) -> bool:
+    def _declare(self, entity: Any, part: BrokerMessage) -> bool:
         self._bindings.cache_clear()
-        return super()._declare(entity, parcel)
+        return super()._declare(entity, part)
 
     def _refusal_of(self, error: Exception) -> str | None:
         text = str(error)

@@ -1,4 +1,4 @@
-"""Carries parcels to Amazon SQS, and knows which of its errors concern one queue or message."""
+"""Sends messages to Amazon SQS, and knows which of its errors concern one queue or message."""
 
 from typing import Any
 

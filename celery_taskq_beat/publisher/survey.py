@@ -12,13 +12,13 @@ from amqp.exceptions import ChannelError, NotFound
 from celery import Celery
 
 from celery_taskq_beat.publisher.broker import Broker, redis_timeouts
-from celery_taskq_beat.publisher.connection import Line
+from celery_taskq_beat.publisher.connection import BrokerConnection
 from celery_taskq_beat.publisher.rabbitmq import RabbitBroker
 from celery_taskq_beat.publisher.redis import RedisBroker
 from celery_taskq_beat.rules.healing import Copy, Survey
 
 _SECONDS_TO_ANSWER = 1.0
-_WITNESS_SECONDS = 1800  # for which RabbitMQ keeps a witness that nobody looks at
+_WITNESS_SECONDS = 1800  # after which RabbitMQ deletes a witness queue that nobody uses
 
 
 class Surveyor(Protocol):
@@ -27,20 +27,20 @@ class Surveyor(Protocol):
     def survey(self, queues: Collection[str], guarded_workers: int) -> Survey: ...
 
     def forgotten(self, receipts: Collection[str]) -> set[str]:
-        """Those that the broker has lost, along with the messages that they came with."""
+        """The receipts that the broker has lost, and with them their messages."""
 
     def taken(self) -> set[Copy]:
-        """The messages that a worker has taken, and that nothing brings back soon."""
+        """The messages that a worker has fetched, and that the broker will not redeliver soon."""
 
     def close(self) -> None: ...
 
 
 class BrokerSurveyor:
-    """On a connection of its own. Transports other than Redis and RabbitMQ tell it nothing."""
+    """Asks Redis or RabbitMQ, on a connection of its own. Other transports give empty answers."""
 
     def __init__(self, app: Celery) -> None:
         self._app = app
-        self._line = Line(app)
+        self._connection = BrokerConnection(app)
         self._witness = f"{app.conf.task_default_queue}.taskq.{socket.gethostname()}.{os.getpid()}"
         self._witnessed_at = -math.inf
         self._may_have_witness = True
@@ -67,19 +67,23 @@ class BrokerSurveyor:
             return broker.unacknowledged_copies() if isinstance(broker, RedisBroker) else set()
 
     def close(self) -> None:
-        self._line.close()
+        self._connection.close()
 
     @contextmanager
     def _broker(self) -> Iterator[Broker]:
-        broker = self._line.open()
+        broker = self._connection.open()
         try:
             yield broker
         except Exception as error:
-            raise self._line.fail(error) from None
-        self._line.answered()
+            raise self._connection.fail(error) from None
+        self._connection.note_answer()
 
     def _is_witness_gone(self, broker: RabbitBroker) -> bool:
-        """An empty durable queue of this beat's own tells a wiped RabbitMQ from a deleted queue."""
+        """Whether RabbitMQ has lost all its data since the last survey.
+
+        The witness is an empty durable queue that only this beat uses. It vanishes in a wipe, but
+        not when somebody deletes a task queue on purpose.
+        """
         if not self._may_have_witness:
             return False
         now, is_gone = time.monotonic(), False

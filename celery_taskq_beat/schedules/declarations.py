@@ -12,6 +12,7 @@ from uuid import UUID
 from celery import Celery, beat, schedules
 from celery.beat import BeatLazyFunc
 
+from celery_taskq_beat import compat
 from celery_taskq_beat.errors import InvalidInput, nearest, quoted
 from celery_taskq_beat.fires.calls import call_of
 from celery_taskq_beat.model import Call, values
@@ -27,26 +28,27 @@ from celery_taskq_beat.schedules.registry import (
 from celery_taskq_beat.schedules.spec import CronScheduleSpec, Definer, check_option_names
 
 _CELERY_KEYS = ("task", "schedule", "kwargs", "relative", "last_run_at", "total_run_count", "app")
-# The others are such common words that a router or an `apply_async` override may be using them.
+# Our options that are also recognised among an entry's `apply_async` options. Those left out are
+# such common words that a router or an override may be using them.
 _NEVER_SEND_OPTIONS = OPTIONS.keys() - {"name", "args", "options", "owner", "tags", "description"}
 _CANVAS_TASKS = ("celery.chain", "celery.group", "celery.chord")
 
 
-class Entry(NamedTuple):
+class BeatScheduleEntry(NamedTuple):
     name: str
     given: Any
     key: str = ""  # in `beat_schedule`
-    is_beats_own: bool = False  # added in a running beat, so other processes cannot see it
+    is_beat_only: bool = False  # added in a running beat, so other processes cannot see it
 
 
-def entries_of(app: Celery, added: Mapping[str, Any]) -> Iterator[Entry]:
+def entries_of(app: Celery, added: Mapping[str, Any]) -> Iterator[BeatScheduleEntry]:
     """`beat_schedule`, what was added to the scheduler, and Celery's own entries."""
     given = {**app.conf.beat_schedule, **added}
     defaults = beat.Scheduler(app, lazy=True)
     defaults.install_default_entries(given)
     taken: set[str] = set()
     for key, entry in {**given, **defaults.data}.items():
-        is_beats_own = key in added or (key in given and came_after_start(app, entry))
+        is_beat_only = key in added or (key in given and came_after_start(app, entry))
         if isinstance(entry, beat.ScheduleEntry):
             entry = {**vars(entry), "last_run_at": None}
         elif isinstance(entry, list | tuple):
@@ -56,7 +58,7 @@ def entries_of(app: Celery, added: Mapping[str, Any]) -> Iterator[Entry]:
         while name in taken:  # Two keys that differed only in a memory address.
             name += "+"
         taken.add(name)
-        yield Entry(name, entry, str(key), is_beats_own)
+        yield BeatScheduleEntry(name, entry, str(key), is_beat_only)
 
 
 def declared_name(key: str, entry: Any) -> str:
@@ -69,7 +71,7 @@ def declared_name(key: str, entry: Any) -> str:
     return blake2b(stable.encode(errors="backslashreplace"), digest_size=8).hexdigest()
 
 
-def spec_of(entry: Entry) -> tuple[CronScheduleSpec, datetime | None]:
+def spec_of(entry: BeatScheduleEntry) -> tuple[CronScheduleSpec, datetime | None]:
     """The entry's spec, and its `last_run_at`."""
     if not isinstance(entry.given, Mapping):
         raise InvalidInput(f"It is a {type(entry.given).__name__}. Give a dict.")
@@ -100,7 +102,7 @@ def spec_of(entry: Entry) -> tuple[CronScheduleSpec, datetime | None]:
 
 
 def _arguments(given: Any) -> Any:
-    """Stock beat iterates over whatever it gets. Longer text is refused: `("abc")` is a slip."""
+    """Lists a dict or one character, as stock beat does. Longer text is a typo, refused later."""
     is_whole = isinstance(given, Mapping) or (isinstance(given, str) and len(given) == 1)
     return list(given) if is_whole else given
 
@@ -123,12 +125,12 @@ _DIGESTED_UNLESS_DEFAULT = {
     for name, option in sorted(STORED_OPTIONS.items())
     if name not in _ALWAYS_DIGESTED
 }
-# It starts the digest of a declaration that only a running beat has, as one added in `beat_init`.
-BEATS_OWN = "+"
+# The first character of the digest of a declaration that only beat can see, as from `beat_init`.
+BEAT_ONLY_PREFIX = "+"
 
 
 class Declarations:
-    """A declaration that is invalid ends up in `problems`, and harms no other."""
+    """All that an app declares. An invalid declaration goes to `problems`, and harms no other."""
 
     def __init__(self, runtime: Runtime, added: Mapping[str, Any] | None = None) -> None:
         self.by_identity: dict[Identity, Declaration] = {}
@@ -158,13 +160,13 @@ class Declarations:
     def _gather(self, added: Mapping[str, Any]) -> None:
         app = self._runtime.app
         crons = get_registered_crons(app=app)
-        beats_own: set[Identity] = set()
+        beat_only: set[Identity] = set()
         for entry in entries_of(app, added):
             origin = f"The beat_schedule entry {quoted(entry.name)}"
             try:
                 identity = self._add(*spec_of(entry), in_beat_schedule=True)
-                if entry.is_beats_own:
-                    beats_own.add(identity)
+                if entry.is_beat_only:
+                    beat_only.add(identity)
             except Exception as error:
                 self.problems.append(f"{origin} will not run. {values.cause(error)}")
         for actor in sorted({actor for actor, _ in self.by_identity} - app.tasks.keys()):
@@ -174,12 +176,12 @@ class Declarations:
             try:
                 identity = self._add(spec, None, in_beat_schedule=False)
                 if came_after_start(app, spec):
-                    beats_own.add(identity)
+                    beat_only.add(identity)
             except Exception as error:
                 self.problems.append(f"{spec!r} will not run. {values.cause(error)}")
-        for identity in beats_own:
+        for identity in beat_only:
             found = self.by_identity[identity]
-            self.by_identity[identity] = found._replace(digest=BEATS_OWN + found.digest[1:])
+            self.by_identity[identity] = found._replace(digest=BEAT_ONLY_PREFIX + found.digest[1:])
 
     def _add(
         self, spec: CronScheduleSpec, last_run_at: datetime | None, *, in_beat_schedule: bool
@@ -224,7 +226,8 @@ def with_lazy_values(call: Call, evaluate: Callable[[Any], Any] = lambda lazy: l
 
 
 def _placeholder(lazy: Any) -> str:
-    return f"BeatLazyFunc({getattr(lazy._func, '__qualname__', type(lazy._func).__name__)})"
+    function = compat.lazy_function(lazy)
+    return f"BeatLazyFunc({getattr(function, '__qualname__', type(function).__name__)})"
 
 
 def _differences(first: Definition, second: Definition) -> list[str]:

@@ -124,7 +124,7 @@ class _Awaited:
         if self._loops.get(os.getpid()) is self._loop:
             if answered.wait(0.1):
                 return False
-            del self._loops[os.getpid()]  # Later calls get a loop that moves.
+            del self._loops[os.getpid()]  # It is blocked, so later calls get a new loop.
         return asyncio.current_task(self._loop) not in (None, self._task)
 
     @classmethod

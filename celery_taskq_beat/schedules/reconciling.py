@@ -9,7 +9,7 @@ from celery_taskq_beat.errors import StoreNotReady
 from celery_taskq_beat.model.rows import Identity, ScheduleRow
 from celery_taskq_beat.rules import reconcile
 from celery_taskq_beat.rules.reconcile import Changes
-from celery_taskq_beat.schedules.declarations import BEATS_OWN, Declarations
+from celery_taskq_beat.schedules.declarations import BEAT_ONLY_PREFIX, Declarations
 from celery_taskq_beat.store import backfills, beats, schedules
 from celery_taskq_beat.store.beats import Tenancy
 from celery_taskq_beat.store.engine.bulk import chunks
@@ -53,12 +53,12 @@ def require_own_store(tenancy: Tenancy, app: Celery) -> None:
 
 
 def leave_beats_own(link: Link, declarations: Declarations) -> None:
-    """Outside beat, what beat added at its start would look as if the code had dropped it."""
+    """Keeps what beat declared at its start. Other processes cannot see it, and would retire it."""
     declarations.leave_alone(
         {
             (row.actor, row.name): row.declaration
             for row in schedules.declared(link)
-            if row.declaration.startswith(BEATS_OWN) and not row.retired
+            if row.declaration.startswith(BEAT_ONLY_PREFIX) and not row.retired
         }
     )
 

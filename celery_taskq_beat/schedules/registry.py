@@ -3,8 +3,9 @@
 from functools import partial
 from typing import Any
 
-from celery import Celery, Task, _state
+from celery import Celery, Task
 
+from celery_taskq_beat import compat
 from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.fires.calls import app_of, name_of
 from celery_taskq_beat.model.options import OPTIONS
@@ -29,7 +30,7 @@ def register_cron(spec: CronScheduleSpec, *, app: Celery | None = None) -> CronS
     if app is None and _is_before_any_app():
         # Like the shared task that it names, it joins the app that is made later.
         # Its task can be looked at only once that app is finalized.
-        _state.connect_on_app_finalize(partial(_keep_for_later, spec))
+        compat.on_app_finalize(partial(_keep_for_later, spec))
     else:
         _add(app_of(spec.actor, app), spec)
     return spec
@@ -44,7 +45,7 @@ def get_registered_crons(*, app: Celery | None = None) -> list[CronScheduleSpec]
 
 
 def note_start_of_beat(app: Celery) -> None:
-    """What is declared from now on, as in `beat_init`, is known to no other kind of process."""
+    """Notes what is declared so far. What comes later, as in `beat_init`, only beat can see."""
     known = [*app.conf.beat_schedule.values(), *get_registered_crons(app=app)]
     setattr(app, _BEFORE_BEAT, {id(each): each for each in known})
 
@@ -82,7 +83,5 @@ def _registry(app: Celery) -> dict[Identity, CronScheduleSpec]:
 
 
 def _is_before_any_app() -> bool:
-    """Celery then stands in an app of its own, which no beat will ever run."""
-    return all(
-        app.main == "default" and not app.set_as_current for app in _state._get_active_apps()
-    )
+    """Whether the only app so far is Celery's placeholder, which no beat will ever run."""
+    return all(app.main == "default" and not app.set_as_current for app in compat.existing_apps())

@@ -16,7 +16,7 @@ from kombu import Exchange, Producer, Queue
 
 from celery_taskq_beat.codec import Codec
 from celery_taskq_beat.model.headers import headers_of
-from celery_taskq_beat.publisher.shortcut import Shortcut
+from celery_taskq_beat.publisher.fast_composer import FastComposer
 from celery_taskq_beat.settings import Settings
 from tests.support.marks import needs_celery
 from tests.support.publishing import add_job, outgoing, publish
@@ -139,15 +139,15 @@ def fields(message):
 
 
 @pytest.fixture
-def shortcuts(monkeypatch):
+def fast_composed(monkeypatch):
     """The task ids that took the quick path."""
-    taken, compose = [], Shortcut.compose
+    taken, compose = [], FastComposer.compose
 
     def counting(self, recorder, task_id, *more):
         taken.append(task_id)
         compose(self, recorder, task_id, *more)
 
-    monkeypatch.setattr(Shortcut, "compose", counting)
+    monkeypatch.setattr(FastComposer, "compose", counting)
     return taken
 
 
@@ -179,7 +179,7 @@ def compare(app, broker, publisher):
 
 
 @pytest.mark.parametrize("name", cases("", None))
-def test_a_message_equals_stock_beats(app, broker, compare, shortcuts, name):
+def test_a_message_equals_stock_beats(app, broker, compare, fast_composed, name):
     other = broker.queue("other")
     table = cases(other, Queue(other, Exchange(other, "topic"), "a.*"))
     is_quick, args, kwargs, attributes, conf, queue, options = table[name]
@@ -188,7 +188,7 @@ def test_a_message_equals_stock_beats(app, broker, compare, shortcuts, name):
         app.conf.broker_transport_options["confirm_publish"] = True
     add_job(app, **attributes)
     compare(outgoing(*args, kwargs=kwargs, **options), queue)
-    assert bool(shortcuts) == is_quick
+    assert bool(fast_composed) == is_quick
 
 
 @needs_celery(5, 7, "Celery does not send Pydantic models")
@@ -273,13 +273,13 @@ def test_messages_of_one_batch_share_nothing(app, broker, publisher):
 
 
 def test_the_quick_repr_is_celerys(app):
-    shortcut = Shortcut(app, "job", None, {})
+    composer = FastComposer(app, "job", None, {})
     scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text("a'\"\\\né\x7f")
 
     @settings(derandomize=True, deadline=None, max_examples=300, database=None)
     @given(st.lists(scalars) | st.dictionaries(st.text("ab'"), scalars), st.integers(1, 60))
     def check(value, limit):
         items = value.values() if isinstance(value, dict) else value
-        assert shortcut._repr(value, items, limit) == saferepr(value, limit)
+        assert composer._repr(value, items, limit) == saferepr(value, limit)
 
     check()

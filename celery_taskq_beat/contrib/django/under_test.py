@@ -1,4 +1,7 @@
-"""Gives Django's test database a store, and treats it as Django treats its own tables."""
+"""Gives Django's test database a store, and treats it as Django treats its own tables.
+
+This module uses a private name of Django, to tell whether tests are running.
+"""
 
 import atexit
 import io
@@ -18,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def follow_into_tests(url: DatabaseUrl) -> None:
-    connection_created.connect(_Follower(url).on_connection, weak=False)
+    connection_created.connect(_TestStore(url).on_connection, weak=False)
 
 
 def _is_under_test() -> bool:
@@ -26,7 +29,7 @@ def _is_under_test() -> bool:
     return hasattr(state, "saved_data")
 
 
-class _Follower:
+class _TestStore:
     def __init__(self, url: DatabaseUrl) -> None:
         self._url = url
         self._real_name = url.database.get("NAME")
@@ -50,7 +53,7 @@ class _Follower:
         return is_other and connection.settings_dict is self._url.database
 
     def _runtime(self) -> "Runtime | None":
-        """The current app's, on the database that the entry names now, if the app uses it."""
+        """The current app's runtime, reopened on the test database. `None` if it uses another."""
         from celery import current_app
 
         from celery_taskq_beat.runtime import Runtime

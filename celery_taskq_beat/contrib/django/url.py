@@ -73,7 +73,7 @@ def _server_url(backend: str, database: Mapping[str, Any]) -> URL:
     if host := str(database.get("HOST") or ""):
         given["unix_socket" if backend == "mysql" and host.startswith("/") else "host"] = host
     options = _options(database.get("OPTIONS") or {})
-    # Django ranks the two in opposite ways on these backends.
+    # As in Django, OPTIONS override the other keys on MySQL, and yield to them on PostgreSQL.
     given = given | options if backend == "mysql" else options | given
     if role := given.pop("assume_role", None):
         escaped = role.replace("\\", "\\\\").replace(" ", "\\ ")

@@ -1,6 +1,6 @@
 """The quick way to compose a plain task's message: options and routes are resolved once a batch.
 
-It repeats the steps of `Task.apply_async` and `Celery.send_task`, so it is taken only where nobody
+It repeats the steps of `Task.apply_async` and `Celery.send_task`, so it is used only where nobody
 has changed them. A test compares its messages with stock beat's.
 """
 
@@ -25,7 +25,7 @@ _ROUTING = frozenset(
 _OPTIONS = _ROUTING.union(_FIELDS)
 
 
-class Shortcut:
+class FastComposer:
     """Composes messages for one actor and one set of options."""
 
     def __init__(self, app: Celery, actor: str, task: Any, options: dict[str, Any]) -> None:
@@ -37,7 +37,7 @@ class Shortcut:
         self._check = getattr(task, "__header__", None) if task and task.typing else None
         self._dump_models = None
         if task:
-            options = {"ignore_result": task.ignore_result, **task._get_exec_options(), **options}
+            options = {"ignore_result": task.ignore_result, **compat.send_options(task), **options}
             options["shadow"] = options.get("shadow") or None
             if options["serializer"] != "pickle":
                 self._dump_models = compat.model_dumper(task)
@@ -55,7 +55,7 @@ class Shortcut:
         }
 
     @property
-    def is_faithful(self) -> bool:
+    def matches_celery(self) -> bool:
         """Whether Celery would do nothing more with the resolved options."""
         expires = self._fields["expires"]
         is_plain = expires is None or (type(expires) in (int, float) and expires >= 0)
@@ -89,24 +89,24 @@ class Shortcut:
         return str(saferepr(value, limit, maxlevels=self._levels))
 
 
-class Shortcuts:
-    """The shortcuts of one batch. Settings and overrides may change between batches."""
+class FastComposers:
+    """The fast composers of one batch. Settings and overrides may change between batches."""
 
     def __init__(self, app: Celery, backend: Any) -> None:
         self._app = app
-        self._known: dict[tuple[str, str], Shortcut | None] = {}
+        self._known: dict[tuple[str, str], FastComposer | None] = {}
         router = app.amqp.router
         self._is_stock = (
             app.current_worker_task is None
-            and _is_celerys(app, "send_task")
-            and _is_celerys(app.amqp, "as_task_v2")
+            and _is_unpatched(app, "send_task")
+            and _is_unpatched(app.amqp, "as_task_v2")
             and app.amqp.create_task_message == app.amqp.as_task_v2
-            and _is_celerys(type(backend), "on_task_call")
+            and _is_unpatched(type(backend), "on_task_call")
             and type(router) is Router
             and all(type(route) is MapRoute for route in router.routes)
         )
 
-    def find(self, actor: str, options: Mapping[str, Any]) -> Shortcut | None:
+    def find(self, actor: str, options: Mapping[str, Any]) -> FastComposer | None:
         if not self._is_stock or (options and not _are_plain(options)):
             return None
         key = (actor, repr(options) if options else "")
@@ -114,26 +114,26 @@ class Shortcuts:
             self._known[key] = self._build(actor, options)
         return self._known[key]
 
-    def _build(self, actor: str, options: Mapping[str, Any]) -> Shortcut | None:
+    def _build(self, actor: str, options: Mapping[str, Any]) -> FastComposer | None:
         task = self._app.tasks.get(actor)
         if task and not (
-            _is_celerys(task, "apply_async")
-            and _is_celerys(task, "shadow_name")
+            _is_unpatched(task, "apply_async")
+            and _is_unpatched(task, "shadow_name")
             and task.app is self._app
             and task.name == actor
             and not task.__v2_compat__
             and not (task.time_limit and (task.soft_time_limit or 0) > task.time_limit)
         ):
             return None
-        shortcut = Shortcut(self._app, actor, task, dict(options))
-        return shortcut if shortcut.is_faithful else None
+        fast = FastComposer(self._app, actor, task, dict(options))
+        return fast if fast.matches_celery else None
 
 
 def _are_plain(options: Mapping[str, Any]) -> bool:
     return options.keys() <= _OPTIONS and _SCALARS.issuperset(map(type, options.values()))
 
 
-def _is_celerys(owner: Any, name: str) -> bool:
+def _is_unpatched(owner: Any, name: str) -> bool:
     """Whether a method is neither overridden nor patched, other than by `Actor`."""
     holders = owner.__mro__ if isinstance(owner, type) else (owner, *type(owner).__mro__)
     for method in (vars(holder)[name] for holder in holders if name in vars(holder)):
