@@ -29,16 +29,16 @@ def timed(account, call):
 Reporter.emit = timed("reporter", Reporter.emit)
 Reporter.tick_ended = timed("reporter", Reporter.tick_ended)
 Reporter.around_send = property(timed("reporter", Reporter.around_send.fget))
-tick = timed("tick", Beat.tick)
+tick = timed("tick", Beat.tick_or_raise)
 
 def recorded_tick(beat):
     spent.clear()
-    pause = tick(beat)
-    if beat.has_changed:
+    result = tick(beat)
+    if result.has_changed:
         record("tick", **spent)
-    return pause
+    return result
 
-Beat.tick = recorded_tick
+Beat.tick_or_raise = recorded_tick
 """
 _ABSENT = "import sys; sys.modules['opentelemetry'] = None\n"
 _UNUSED = "import opentelemetry.metrics, opentelemetry.trace\n"

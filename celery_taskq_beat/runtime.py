@@ -75,12 +75,21 @@ class Runtime:
                 "Remove it, or set taskq_url to a database server."
             )
 
+    @property
+    def is_manual(self) -> bool:
+        """Whether a test drives time. Its beat then does nothing that depends on real time.
+
+        It publishes and heals on the caller's thread, reads no rows ahead, leaves the waiting for
+        factories to `ManualBeat`, and opens no metrics port.
+        """
+        return self.clock is not None
+
     @classmethod
     def of(cls, app: Celery | None = None) -> "Runtime":
         """The app's runtime, made anew if its settings have changed."""
         app = app or current_app._get_current_object()
         runtime: Runtime | None = getattr(app, _ATTRIBUTE, None)
-        if runtime is None or (not runtime.clock and runtime._made_from != _configuration(app)):
+        if runtime is None or (not runtime.is_manual and runtime._made_from != _configuration(app)):
             runtime = cls(app).install()
         return runtime
 
@@ -156,7 +165,7 @@ class Runtime:
             yield link
 
     def _require_a_beat(self, link: Link) -> None:
-        """Each folder and host has a default file of its own, and this may not be beat's."""
+        """Refuses a default store that no beat reads: each folder and host has its own file."""
         was_unattended = self._is_unattended
         if beats.used_within(link, _UNATTENDED_AFTER):
             self._is_unattended = False
@@ -176,7 +185,7 @@ class Runtime:
 
 
 def _close_when_idle(closer: IdleCloser) -> None:
-    """Only in workers. Celery sets the flag in all of their processes, except on green pools."""
+    """Applies only in workers, which `task_join_will_block` reveals on all but green pools."""
     if current_task or task_join_will_block():
         closer.note_use()
 

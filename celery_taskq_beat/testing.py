@@ -146,16 +146,20 @@ class ManualBeat:
 
     def tick(self) -> list[FiredTask]:
         """One tick, with one budget for factories. Declarations are read at the first."""
+        return self._tick()[0]
+
+    def _tick(self) -> tuple[list[FiredTask], bool]:
+        """Also tells whether anything was claimed or sent, in which case more may be due."""
         beat = self._beat or self._start()
-        beat.tick_or_raise()
-        while beat.factories.is_open:
+        has_changed = beat.tick_or_raise().has_changed
+        while beat.factories.is_busy:
             if not beat.factories.wait(self.patience, for_all=True):
                 self.clock.advance(beat.factories.seconds_to_next_expiry())
-            beat.harvest()
+            has_changed |= beat.fire_factory_results().has_changed
         fired, self._recorder.fired = self._recorder.fired, []
         if self.inline:
             self.run(*fired)
-        return [task for task in fired if task.actor != "celery.backend_cleanup"]
+        return [task for task in fired if task.actor != "celery.backend_cleanup"], has_changed
 
     def advance(self, by: timedelta | float = 0, **units: float) -> list[FiredTask]:
         """Lets time pass with beat running, and gives what fired. `units` are `timedelta`'s."""
@@ -171,9 +175,9 @@ class ManualBeat:
         fired: list[FiredTask] = []
         while True:
             started = self.now
-            fired += self.tick()
-            assert self._beat is not None
-            if self._beat.has_changed or self.now != started:
+            latest, has_changed = self._tick()
+            fired += latest
+            if has_changed or self.now != started:
                 if self.now <= end or started < end:
                     continue
                 return fired  # Slow factories have taken the clock past the end.

@@ -1,4 +1,4 @@
-"""Runs users' code: on threads that cannot keep the process from exiting, and tidily."""
+"""Runs code on daemon threads, and closes the Django connections that it leaves open."""
 
 import sys
 import threading

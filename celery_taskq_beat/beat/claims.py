@@ -94,7 +94,7 @@ class Claimer:
         claim = Claim()
         with self._database.transaction() as link:
             won = self._won_plans(link, queue, plans, Report())
-            # The mark keeps the owed slot, so it is not for one that catching up would drop.
+            # Mark only rows that dropped no slot, since the mark freezes `next_slot`.
             kept = [plan.row.id for plan in won if plan.owed and not plan.owed.skipped]
             due.mark_deferred(link, queue, kept, link.now())
         claim.report.events += [
@@ -135,7 +135,7 @@ class Claimer:
         return claim
 
     def still_full(self, actors: Collection[str]) -> set[str]:
-        """Those whose one-offs need not even be read yet."""
+        """The actors that are still at their cap, whose one-offs need not be read yet."""
         if not actors:
             return set()
         with self._database.transaction() as link:
@@ -207,7 +207,7 @@ class Claimer:
 
 
 def _is_current(link: Link, backfill: ScheduleRow) -> bool:
-    """Whether its schedule is as it was planned with. That one's version moves with every slot."""
+    """Whether its schedule is unedited. The version cannot tell, since every slot raises it."""
 
     def planned_with(row: ScheduleRow) -> object:
         return row.definition._replace(description=None), row.anchor, row.disabled_by, row.retired

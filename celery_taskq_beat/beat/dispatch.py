@@ -17,11 +17,12 @@ logger = logging.getLogger(__name__)
 
 BATCH = 500
 _SMALLEST_BATCH = 10
-# After each answer from the store, this thread would wait Python's usual 5 ms for the GIL.
-_QUICK_TURNS = 0.0001
+# Python's switch interval while the sender thread runs. With the usual 5 ms, the tick's thread
+# would wait that long for the GIL after every answer from the store.
+_SWITCH_INTERVAL = 0.0001
 
 
-class _Delivered(NamedTuple):
+class _PublishedBatch(NamedTuple):
     claim: Claim
     published: Published
     seconds: float
@@ -32,66 +33,66 @@ class _Delivered(NamedTuple):
 
 
 class Dispatcher:
-    """In a burst, one batch is published on a thread while the store works on its neighbours."""
+    """In a burst, a thread publishes each batch while the tick claims the next."""
 
     def __init__(self, runtime: Runtime, outbox: Outbox) -> None:
         self.batch_size = BATCH
         self.has_leftovers = False  # fires that this beat claimed and did not get out
-        self.done = 0  # fires that have left the outbox
+        self.sent_count = 0  # fires that have left the outbox, refused and suppressed ones too
         self._app = runtime.app
         self._outbox = outbox
         # On SQLite, a beat that froze while sending would also hold the one write lock.
-        is_serial = runtime.database.file or runtime.clock or runtime.app.conf.task_always_eager
-        self._may_overlap = not is_serial
-        self._usual_turns = sys.getswitchinterval()
-        self._flight: Future[_Delivered] | None = None
+        is_serial = runtime.database.file or runtime.is_manual or runtime.app.conf.task_always_eager
+        self._may_use_thread = not is_serial
+        self._usual_switch_interval = sys.getswitchinterval()
+        self._publishing: Future[_PublishedBatch] | None = None
 
     def connect(self) -> None:
-        if self._flight is None:
+        if self._publishing is None:
             self._outbox.sender.connect()
 
     def send(self, claim: Claim, *, more_follows: bool = False) -> None:
         if not claim.messages:
             self._outbox.reporter.emit(claim.report)
             return
-        earlier = self._landed()
+        earlier = self._wait_for_sender()
         if earlier and earlier.stops_the_tick:
             self._outbox.reporter.emit(claim.report)  # Its fires join the leftovers.
-        elif earlier or (more_follows and self._may_overlap):
-            sys.setswitchinterval(_QUICK_TURNS)
-            self._flight = in_background(self._app, "sender", self._deliver, claim)
+        elif earlier or (more_follows and self._may_use_thread):
+            sys.setswitchinterval(_SWITCH_INTERVAL)
+            self._publishing = in_background(self._app, "sender", self._publish, claim)
         else:
-            self._conclude(self._deliver(claim))
+            self._settle(self._publish(claim))
         if earlier:
-            self._conclude(earlier)
+            self._settle(earlier)
 
     def finish(self) -> None:
-        """Sees the batch in hand through."""
-        if earlier := self._landed():
-            self._conclude(earlier)
+        """Waits for the batch that is being published, and settles it."""
+        if earlier := self._wait_for_sender():
+            self._settle(earlier)
 
     def recover(self) -> None:
-        """After a tick has failed. Its claim may have committed unseen."""
+        """Cleans up after a failed tick, whose claim may have committed although it raised."""
         self.has_leftovers = True
         with suppress(Exception):  # The tick's own error is the one to report.
             self.finish()
 
-    def _landed(self) -> _Delivered | None:
-        flight, self._flight = self._flight, None
-        if flight is None:
+    def _wait_for_sender(self) -> _PublishedBatch | None:
+        publishing, self._publishing = self._publishing, None
+        if publishing is None:
             return None
-        sys.setswitchinterval(self._usual_turns)
-        return flight.result()
+        sys.setswitchinterval(self._usual_switch_interval)
+        return publishing.result()
 
-    def _deliver(self, claim: Claim) -> _Delivered:
+    def _publish(self, claim: Claim) -> _PublishedBatch:
         started = time.monotonic()
         published = self._outbox.deliver(claim.messages, claim.leased_at, claim.report)
-        return _Delivered(claim, published, time.monotonic() - started)
+        return _PublishedBatch(claim, published, time.monotonic() - started)
 
-    def _conclude(self, delivered: _Delivered) -> None:
-        claim, published, seconds = delivered
+    def _settle(self, batch: _PublishedBatch) -> None:
+        claim, published, seconds = batch
         done = len(published.sent) + len(published.refused) + len(published.suppressed)
-        self.done += done
+        self.sent_count += done
         if done:
             # A slow transport gets batches that take about a second, well inside their lease.
             size = int(done / seconds) if seconds > 1 else 2 * self.batch_size
@@ -102,7 +103,7 @@ class Dispatcher:
             self._outbox.reporter.emit(claim.report)
         if published.outage is None:
             self.has_leftovers |= done < len(claim.messages)
-        elif delivered.stops_the_tick:
+        elif batch.stops_the_tick:
             raise published.outage
-        else:  # It waits out its lease, so as not to slow every tick.
+        else:  # It is tried again when its lease ends. Trying at once would slow every tick.
             logger.error("A fire will be sent later. %s", published.outage)

@@ -6,9 +6,14 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 
 from celery_taskq_beat.store import due
-from celery_taskq_beat.store.due import Lane, Look, Page, Position, Share
+from celery_taskq_beat.store.due import Lane, Look, Page, Position, Queue, Share
 from celery_taskq_beat.store.engine.database import Database
 
+LEAD = 0.6  # seconds before a slot at which its rows are read
+FACTORY_QUEUES: tuple[Queue, ...] = ("schedules", "backfills")
+
+_WITHOUT_FACTORY = (Lane("schedules"), Lane("once"), Lane("backfills"))
+_WITH_FACTORY = tuple(Lane(queue, with_factory=True) for queue in FACTORY_QUEUES)
 _START: Position = (datetime(1000, 1, 1, tzinfo=UTC), 0)
 _LAST_ID = 2**62
 _ON_TIME = timedelta(seconds=5)
@@ -16,21 +21,24 @@ _BYTES_AHEAD = 12 * 1024 * 1024
 _BYTES_OF_A_ROW = 1000  # without its payload
 
 
-class Sweep:
-    """Pages past rows that cannot be claimed, so that they hold up no others.
+class DueCursor:
+    """Pages through the due rows of one kind, such as one-offs, or schedules with a factory.
 
-    In a burst it takes this beat's share of the rows first, and then whatever is left: beats that
-    all started at the same end would lose most of their claims.
+    It moves past rows that cannot be claimed, so that they hold up no others. In a burst it takes
+    this beat's share of the rows first, and then whatever is left: beats that all started at the
+    same end would lose most of their claims.
     """
 
     def __init__(
         self,
         database: Database,
-        lane: Lane,
+        kind: Lane,
         find_share: Callable[[], Share | None],
         pending_timeout: timedelta,
     ) -> None:
-        self.lane = lane
+        self.queue = kind.queue
+        self.with_factory = kind.with_factory
+        self._kind = kind
         self._database = database
         self._pending_timeout = pending_timeout
         self._find_share: Callable[[], Share | None] | None = find_share
@@ -61,7 +69,7 @@ class Sweep:
         def read(after: Position, most: int) -> Page:
             with self._database.along_indexes() as link:
                 return due.page(
-                    link, self.lane, now, after, most,
+                    link, self._kind, now, after, most,
                     pending_timeout=self._pending_timeout, share=self._share,
                     without_actors=without_actors,
                 )  # fmt: skip
@@ -84,42 +92,39 @@ class Sweep:
         return Page(rows, True)
 
 
-LEAD = 0.6  # seconds before a burst at which its rows are read
-STATIC_LANES = (Lane("schedules"), Lane("once"), Lane("backfills"))
-FACTORY_LANES = (Lane("schedules", with_factory=True), Lane("backfills", with_factory=True))
+class DueReader:
+    """Gives each tick a cursor for every kind of due row."""
 
-
-class Lanes:
     def __init__(
         self, database: Database, find_share: Callable[[], Share | None], pending_timeout: timedelta
     ) -> None:
-        self._new_sweep = partial(
-            Sweep, database, find_share=find_share, pending_timeout=pending_timeout
+        self._new_cursor = partial(
+            DueCursor, database, find_share=find_share, pending_timeout=pending_timeout
         )
-        self._current: list[Sweep] = []
-        self._prepared: list[Sweep] = []
-        self.prepared_for: datetime | None = None
+        self._current: list[DueCursor] = []
+        self._prepared: list[DueCursor] = []
+        self.read_ahead_for: datetime | None = None
 
-    def sweeps_for(self, look: Look, *, is_in_round: bool) -> list[Sweep]:
-        """Those that have read ahead, if their instant has just come. Else new ones."""
-        moment, prepared = self.prepared_for, self._prepared
+    def cursors_for(self, look: Look, *, are_factories_busy: bool) -> list[DueCursor]:
+        """The cursors that have read ahead, if their instant has just come, or else new ones."""
+        moment, prepared = self.read_ahead_for, self._prepared
         if moment != look.upcoming:
-            self.prepared_for, self._prepared = None, []
+            self.read_ahead_for, self._prepared = None, []
         is_timely = moment is not None and 0 <= (look.now - moment).total_seconds() < LEAD
-        sweeps = prepared if is_timely else self._new_sweeps()
-        if is_in_round:  # A round of factories reads each row once, however many ticks it lasts.
-            sweeps[len(STATIC_LANES) :] = self._current[len(STATIC_LANES) :]
-        self._current = sweeps
-        return sweeps
+        cursors = prepared if is_timely else self._new_cursors()
+        if are_factories_busy:  # Their rows are read once for each budget, which may span ticks.
+            cursors[len(_WITHOUT_FACTORY) :] = self._current[len(_WITHOUT_FACTORY) :]
+        self._current = cursors
+        return cursors
 
-    def prepare(
+    def read_ahead(
         self, moment: datetime, limit: int, has_time: Callable[[], bool], *, with_one_offs: bool
     ) -> None:
-        sweeps = self._new_sweeps()
-        for sweep in sweeps:
-            if sweep.lane.queue == "schedules" or (sweep.lane.queue == "once" and with_one_offs):
-                sweep.read_ahead(moment, limit, has_time)
-        self.prepared_for, self._prepared = moment, sweeps
+        cursors = self._new_cursors()
+        for cursor in cursors:
+            if cursor.queue == "schedules" or (cursor.queue == "once" and with_one_offs):
+                cursor.read_ahead(moment, limit, has_time)
+        self.read_ahead_for, self._prepared = moment, cursors
 
-    def _new_sweeps(self) -> list[Sweep]:
-        return [self._new_sweep(lane) for lane in STATIC_LANES + FACTORY_LANES]
+    def _new_cursors(self) -> list[DueCursor]:
+        return [self._new_cursor(kind) for kind in _WITHOUT_FACTORY + _WITH_FACTORY]

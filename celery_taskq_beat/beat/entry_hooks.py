@@ -53,7 +53,7 @@ class EntryHooks:
 
     @property
     def are_present(self) -> bool:
-        """They may come late, from a `beat_init` receiver say."""
+        """Checked at each use, since a `beat_init` receiver, say, may patch the scheduler late."""
         entry, send = (
             getattr(method, "__func__", None)
             for method in (self._scheduler.apply_entry, self._scheduler.apply_async)
@@ -64,7 +64,7 @@ class EntryHooks:
         return is_wrapped or not is_celerys or send is not self._own_apply_async
 
     def see(self, message: Outgoing) -> bool:
-        """Only slots as they come due: a monitor would take a backfill for today's run."""
+        """Whether hooks see this fire. Not a backfill: a monitor would take it for today's run."""
         fire = message.fire
         return fire.source == "schedule" and (fire.actor, fire.name) in self._declared
 
@@ -108,7 +108,7 @@ class EntryHooks:
             raise failures[0]
 
     def take(self, entry: beat.ScheduleEntry) -> Any:
-        """The far end of the hooks."""
+        """Sends the entry as the hooks have left it. The scheduler's `apply_async` calls this."""
         assert self._send is not None
         return self._send(entry)
 

@@ -1,7 +1,8 @@
 """Runs payload factories on threads, under the tick's budget.
 
-A round is one funded budget. It opens when work arrives, and closes when every call has ended,
-been cut short or been deferred. The tick goes on with other fires meanwhile.
+A budget of time starts when work arrives, and each call is granted a part of it. The budget ends
+when every call has returned, run out of time or been deferred. The tick goes on with other fires
+meanwhile.
 """
 
 import pkgutil
@@ -22,7 +23,7 @@ from celery_taskq_beat.threads import in_background
 
 
 @dataclass
-class Harvest:
+class FactoryResults:
     ready: list[Plan] = field(default_factory=list)  # each with its call, or its error
     missing: list[Plan] = field(default_factory=list)  # the factory cannot be imported
     deferred: list[Plan] = field(default_factory=list)
@@ -32,7 +33,7 @@ class Harvest:
 
 
 @dataclass(eq=False)
-class _Flight:
+class _Invocation:
     """A call that has started. It may outlive its grant, since threads cannot be stopped."""
 
     plan: Plan
@@ -42,7 +43,7 @@ class _Flight:
     ends: float
     result: Plan | None = None
     is_missing: bool = False
-    is_struck: bool = False
+    has_timed_out: bool = False  # It has been reported as failed, so its result is not used.
 
 
 class Factories:
@@ -53,26 +54,26 @@ class Factories:
         )
         self._runtime = runtime
         self._lazy_calls = lazy_calls
-        self._resolve = cache(pkgutil.resolve_name)  # for one round; it costs more than most calls
+        self._resolve = cache(pkgutil.resolve_name)  # Resolving costs more than most calls.
         self._concurrency = settings.factory_concurrency
         self._time = runtime.monotonic
         self._changed = threading.Condition()
-        self._opened: float | None = None
+        self._budget_began: float | None = None
         self._queue: deque[Plan] = deque()
         self._offered: set[tuple[int | None, int, int]] = set()
-        self._flights: dict[int, _Flight] = {}  # by schedule
-        self._funded: set[_Flight] = set()
-        self._harvest = Harvest()
+        self._invocations: dict[int, _Invocation] = {}  # by schedule
+        self._awaited: set[_Invocation] = set()  # running, and still within their grant
+        self._results = FactoryResults()
 
     @property
-    def is_open(self) -> bool:
-        return self._opened is not None
+    def is_busy(self) -> bool:
+        return self._budget_began is not None
 
     def has_room(self, batch_size: int) -> bool:
-        """Rows that could only be deferred are better left unread until the next round."""
-        if self._opened is None:
+        """Rows that could only be deferred are better left unread until the next budget."""
+        if self._budget_began is None:
             return True
-        has_budget = self._budget.grant(self._time() - self._opened) is not None
+        has_budget = self._budget.grant(self._time() - self._budget_began) is not None
         return has_budget and len(self._queue) < batch_size
 
     def offer(self, plans: Sequence[Plan]) -> None:
@@ -85,118 +86,131 @@ class Factories:
                     self._queue.append(plan)
             if self._queue:
                 now = self._time()
-                self._opened = now if self._opened is None else self._opened
-                self._fill(now)
+                self._budget_began = now if self._budget_began is None else self._budget_began
+                self._start_threads(now)
 
     def wait(self, seconds: float, *, for_all: bool = False) -> bool:
-        """Until there is something to collect, or nothing left to run. False if time ran out."""
+        """Waits for a result, or with `for_all` for every one. False if time ran out."""
         with self._changed:
             return self._changed.wait_for(
-                lambda: not self._funded or (bool(self._harvest) and not for_all), seconds
+                lambda: not self._awaited or (bool(self._results) and not for_all), seconds
             )
 
     def seconds_to_next_expiry(self) -> float:
         with self._changed:
-            return max(0.0, min((f.ends - self._time() for f in self._funded), default=0.0))
+            return max(0.0, min((f.ends - self._time() for f in self._awaited), default=0.0))
 
-    def collect(self) -> Harvest:
+    def collect(self) -> FactoryResults:
         with self._changed:
             now = self._time()
-            for flight in [flight for flight in self._funded if flight.ends <= now + 1e-6]:
-                self._cut_short(flight)
-            self._fill(now)
-            if not self._funded:
-                self._opened = None
+            for invocation in [
+                invocation for invocation in self._awaited if invocation.ends <= now + 1e-6
+            ]:
+                self._cut_short(invocation)
+            self._start_threads(now)
+            if not self._awaited:
+                self._budget_began = None
                 self._offered.clear()
                 self._resolve.cache_clear()
-            harvest, self._harvest = self._harvest, Harvest()
-            return harvest
+            results, self._results = self._results, FactoryResults()
+            return results
 
     def abandon(self) -> None:
-        """After an outage, what was planned is stale. Calls in flight run to their end unheard."""
+        """Drops the plans, which are stale after a failed tick. Running calls are not awaited."""
         with self._changed:
             self._queue.clear()
-            self._funded.clear()
+            self._awaited.clear()
             self.collect()
 
-    def _fill(self, now: float) -> None:
-        while flight := self._next_flight(now):
-            in_background(self._runtime.app, "factory", self._work, flight)
+    def _start_threads(self, now: float) -> None:
+        while invocation := self._next_invocation(now):
+            in_background(self._runtime.app, "factory", self._work, invocation)
 
-    def _work(self, flight: _Flight | None) -> None:
-        while flight:
-            row, owed = flight.plan[:2]
+    def _work(self, invocation: _Invocation | None) -> None:
+        while invocation:
+            row, owed = invocation.plan[:2]
             try:
-                call, payload = flight.call.run()
+                call, payload = invocation.call.run()
                 result = Plan(row, owed, payload, call)
             except FactoryFailed as error:
                 result = Plan(row, owed, error=values.cause(error))
-                flight.is_missing = isinstance(error, FactoryMissing)
+                invocation.is_missing = isinstance(error, FactoryMissing)
             with self._changed:
                 now = self._time()
-                if flight in self._funded and now > flight.ends + 1e-6:
-                    self._cut_short(flight)
-                flight.result = result
-                if flight in self._funded:
-                    self._funded.remove(flight)
-                    self._reap(flight, flight.plan)
-                flight = self._next_flight(now)
-                if not self._funded or len(self._harvest.ready) <= 1:
+                if invocation in self._awaited and now > invocation.ends + 1e-6:
+                    self._cut_short(invocation)
+                invocation.result = result
+                if invocation in self._awaited:
+                    self._awaited.remove(invocation)
+                    self._take_result(invocation, invocation.plan)
+                invocation = self._next_invocation(now)
+                if not self._awaited or len(self._results.ready) <= 1:
                     self._changed.notify_all()
 
-    def _next_flight(self, now: float) -> _Flight | None:
+    def _next_invocation(self, now: float) -> _Invocation | None:
         """Deals with queued plans until one needs a thread."""
-        while self._queue and len(self._funded) < self._concurrency:
-            assert self._opened is not None
+        while self._queue and len(self._awaited) < self._concurrency:
+            assert self._budget_began is not None
             plan = self._queue.popleft()
             assert plan.owed is not None
-            grant = self._budget.grant(now - self._opened)
-            earlier = self._flights.get(plan.row.schedule_id)
+            grant = self._budget.grant(now - self._budget_began)
+            earlier = self._invocations.get(plan.row.schedule_id)
             running = earlier if earlier and earlier.result is None else None
             if running and (
-                running.is_struck or now - running.started >= self._budget.factory_timeout
+                running.has_timed_out or now - running.started >= self._budget.factory_timeout
             ):
                 self._fail(plan, running, "has not returned from an earlier call.")
-            elif grant and earlier and not earlier.is_struck and _is_same_slot(earlier.plan, plan):
-                # It was cut short last time. Its work is not done twice.
+            elif (
+                grant
+                and earlier
+                and not earlier.has_timed_out
+                and _is_same_slot(earlier.plan, plan)
+            ):
+                # It ran out of time in the last budget. Use that call instead of a new one.
                 if running:
                     earlier.plan, earlier.grant, earlier.ends = plan, grant, now + grant.seconds
-                    self._funded.add(earlier)
+                    self._awaited.add(earlier)
                 else:
-                    self._reap(earlier, plan)
+                    self._take_result(earlier, plan)
             elif grant is None or running:
-                self._harvest.deferred.append(plan)
+                self._results.deferred.append(plan)
             else:
                 call = FactoryCall(
                     self._runtime, plan.row, plan.owed.slots[0], self._lazy_calls, self._resolve
                 )
-                flight = _Flight(plan, call, now, grant, now + grant.seconds)
-                self._flights[plan.row.schedule_id] = flight
-                self._funded.add(flight)
-                return flight
+                invocation = _Invocation(plan, call, now, grant, now + grant.seconds)
+                self._invocations[plan.row.schedule_id] = invocation
+                self._awaited.add(invocation)
+                return invocation
         return None
 
-    def _reap(self, flight: _Flight, plan: Plan) -> None:
-        assert flight.result is not None
-        del self._flights[plan.row.schedule_id]
-        pile = self._harvest.missing if flight.is_missing else self._harvest.ready
-        pile.append(Plan(plan.row, plan.owed, *flight.result[2:]))
+    def _take_result(self, invocation: _Invocation, plan: Plan) -> None:
+        assert invocation.result is not None
+        del self._invocations[plan.row.schedule_id]
+        pile = self._results.missing if invocation.is_missing else self._results.ready
+        pile.append(Plan(plan.row, plan.owed, *invocation.result[2:]))
 
-    def _cut_short(self, flight: _Flight) -> None:
-        self._funded.remove(flight)
-        if flight.call.is_held_up_by_another():
-            del self._flights[flight.plan.row.schedule_id]
-            flight.call.cancel()
-            self._harvest.deferred.append(flight.plan)
-        elif flight.grant.is_full:
-            self._fail(flight.plan, flight, f"did not return within {flight.grant.seconds:g} s.")
+    def _cut_short(self, invocation: _Invocation) -> None:
+        self._awaited.remove(invocation)
+        if invocation.call.is_held_up_by_another():
+            del self._invocations[invocation.plan.row.schedule_id]
+            invocation.call.cancel()
+            self._results.deferred.append(invocation.plan)
+        elif invocation.grant.is_full:
+            self._fail(
+                invocation.plan,
+                invocation,
+                f"did not return within {invocation.grant.seconds:g} s.",
+            )
         else:
-            self._harvest.deferred.append(flight.plan)
+            self._results.deferred.append(invocation.plan)
 
-    def _fail(self, plan: Plan, flight: _Flight, cause: str) -> None:
-        flight.is_struck = True
-        flight.call.cancel()
-        self._harvest.ready.append(plan._replace(error=values.cause(flight.call.failure(cause))))
+    def _fail(self, plan: Plan, invocation: _Invocation, cause: str) -> None:
+        invocation.has_timed_out = True
+        invocation.call.cancel()
+        self._results.ready.append(
+            plan._replace(error=values.cause(invocation.call.failure(cause)))
+        )
 
 
 def _is_same_slot(earlier: Plan, plan: Plan) -> bool:

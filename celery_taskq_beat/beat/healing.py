@@ -1,7 +1,8 @@
 """Watches over fires that were sent: sends again what was lost, and gives up on what was purged.
 
 Each round looks at the broker and notes suspects. A later round acts on them, once the workers have
-reported on that moment and no stranger has turned up. `rules/healing.py` has the reasoning.
+reported on that moment and no worker without the guard (a *stranger*) has turned up.
+`rules/healing.py` has the reasoning.
 """
 
 import logging
@@ -13,6 +14,7 @@ from datetime import UTC, datetime
 from functools import cache
 from typing import NamedTuple
 
+from celery_taskq_beat.beat.chores import ChoreResult, Situation
 from celery_taskq_beat.errors import StoreError
 from celery_taskq_beat.model.values import printable
 from celery_taskq_beat.publisher import BrokerUnavailable
@@ -43,7 +45,9 @@ class _Suspect(NamedTuple):
 
 
 class Healer:
-    """A *route* names the queues that a fire went to, one a line. Retries have a route of their
+    """The chore that checks on sent fires.
+
+    A *route* names the queues that a fire went to, one a line. Retries have a route of their
     own, `RETRIES`, which stands for every queue that guarded workers serve.
     """
 
@@ -64,8 +68,13 @@ class Healer:
         self._cursors: dict[str, Position | None] = {}
         self._has_broken_pops = False
 
-    def keep_up(self, seconds_in_touch: float, *, has_sent: bool) -> None:
-        """Starts a round if one is due. It runs on a thread, since the broker may be slow."""
+    def step(self, situation: Situation) -> ChoreResult:
+        if not situation.is_stopping:
+            self._start_a_round_if_due(situation.seconds_in_touch, has_sent=situation.has_sent)
+        return ChoreResult()
+
+    def _start_a_round_if_due(self, seconds_in_touch: float, *, has_sent: bool) -> None:
+        """A round runs on a thread, since the broker may be slow."""
         if self._round and not self._round.done():
             return
         now = self._runtime.monotonic()
@@ -75,7 +84,7 @@ class Healer:
         self._began_at = now
         # After an outage of the store, live workers need time to say so.
         may_judge = seconds_in_touch >= rounds(rules.SETTLING + 1).total_seconds()
-        if self._runtime.clock:
+        if self._runtime.is_manual:
             self._try_a_round(may_judge)
         else:
             self._round = in_background(self._runtime.app, "healer", self._try_a_round, may_judge)
@@ -163,7 +172,7 @@ class Healer:
                         self._doubted_until[queue] = census.ended_at
 
     def _stop_watching(self, route: str) -> None:
-        """For good: a stranger may have run any of its fires."""
+        """Never sends this route's waiting fires again, since a stranger may have run them."""
         self._suspects.pop(route, None)
         has_more = True
         while has_more:
@@ -178,7 +187,11 @@ class Healer:
         is_empty: bool,
         taken: Collection[Copy],
     ) -> None:
-        """Reads the oldest fires and some more in turn, and goes on while it finds suspects."""
+        """Notes fires that seem lost.
+
+        Reads the oldest page, then the page at which the last round stopped, and goes on for as
+        long as pages hold suspects.
+        """
         now, suspects = census.began_at, self._suspects[route]
         live = [each.id for each in servers if each.is_live(now)]
         wiped_at = _NEVER if route == RETRIES else self._wiped_at
@@ -221,7 +234,7 @@ class Healer:
             elif fire.seen_at < doubted_until or not (
                 route == RETRIES or rules.was_watched(fire, self._watched_since, servers)
             ):
-                # For a while, it is left to any beat that has watched for longer.
+                # This beat cannot rule out a stranger. Give one that has watched longer a chance.
                 if route != RETRIES and now > since + rounds(rules.LINGERING):
                     unwatched.append(suspects.pop(fire.id).fire.id)
             elif (

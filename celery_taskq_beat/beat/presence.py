@@ -1,9 +1,10 @@
-"""A beat's standing in the store: joining it, heartbeats, and the rollout rule."""
+"""A beat among its peers: heartbeats, whose declarations apply, and `run_at_start`."""
 
 import logging
 import math
+from collections.abc import Callable
+from datetime import datetime
 
-from celery_taskq_beat.beat.starting import StartFires
 from celery_taskq_beat.model import HEARTBEAT
 from celery_taskq_beat.model.events import EventName, Report, about_schedule
 from celery_taskq_beat.model.rows import Identity
@@ -11,9 +12,10 @@ from celery_taskq_beat.rules.reconcile import ruling_fingerprint
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.schedules import reconciling
 from celery_taskq_beat.schedules.declarations import Declarations
-from celery_taskq_beat.store import beats, schedules, schema
+from celery_taskq_beat.store import backfills, beats, schedules, schema
 from celery_taskq_beat.store.due import Share
 from celery_taskq_beat.store.engine.database import Database
+from celery_taskq_beat.store.engine.link import Link
 from celery_taskq_beat.telemetry.reporter import Reporter
 
 logger = logging.getLogger(__name__)
@@ -42,12 +44,12 @@ class Presence:
         self._declarations = declarations
         self._reporter = reporter
         self._id = reporter.worker_id
-        self._start_fires = StartFires(database, declarations.fingerprint)
+        self._start_fires = _StartFires(database, declarations.fingerprint)
         self._joined_at: float | None = None
         self._beaten_at = -math.inf
         self._has_reconciled = False
-        self._shadowed: list[Identity] = []
-        self._withheld: list[Identity] = []
+        self._shadowed: list[Identity] = []  # declared, but an operator's schedule has the name
+        self._withheld: list[Identity] = []  # to hand to the operator once older beats stop
         self._may_rule_from = -math.inf
 
     @property
@@ -59,8 +61,8 @@ class Presence:
     def seconds_to_heartbeat(self) -> float:
         return self._beaten_at + _HEARTBEAT - self._runtime.monotonic()
 
-    def keep_up(self) -> bool:
-        """Sends a heartbeat if one is due, and tells whether it did."""
+    def heartbeat_if_due(self) -> bool:
+        """Tells whether one was due. With it, stores this beat's declarations if they rule."""
         if self._joined_at is not None and self.seconds_to_heartbeat > 0:
             return False
         fingerprint = self._declarations.fingerprint
@@ -110,7 +112,7 @@ class Presence:
             return any(beat.fingerprint != mine for beat in beats.live(link))
 
     def leave(self) -> None:
-        """Says so, in order that a rollback need not wait for the heartbeat to lapse."""
+        """Withdraws the heartbeat, so that a rollback need not wait for it to lapse."""
         if self._joined_at is not None:
             with self._database.connect() as link:
                 beats.leave(link, self._id)
@@ -143,3 +145,44 @@ class Presence:
         self._reporter.emit(
             Report([about_schedule(event, row, row.next_slot) for row in changes.reverted])
         )
+
+
+class _StartFires:
+    """Gives each `run_at_start` schedule a fire, unless a beat with the same declarations was live.
+
+    A beat that was killed looks live until its lease ends. So this watches the beats that it found
+    at the start: it adds no fires if one shows a sign of life, and adds them once all have lapsed.
+    """
+
+    def __init__(self, database: Database, fingerprint: str) -> None:
+        self._database = database
+        self._fingerprint = fingerprint
+        self._is_decided = False
+        self._found_at_start: dict[str, datetime] | None = None
+
+    def note_peers(self, heartbeat: Callable[[Link], None]) -> None:
+        """Sends the first heartbeat under a lock, so that of two new beats one is the first."""
+        if self._found_at_start is not None:
+            return
+        with self._database.transaction() as link:
+            beats.read_tenancy(link, lock=True)
+            peers = [beat for beat in beats.live(link) if beat.fingerprint == self._fingerprint]
+            # If the commit's answer is lost, the next try must not take this beat for a peer.
+            self._found_at_start = {beat.id: beat.seen_at for beat in peers}
+            heartbeat(link)
+
+    def add_if_due(self) -> None:
+        if self._is_decided or (peers := self._found_at_start) is None:
+            return
+        with self._database.connect() as link:
+            live = {beat.id for beat in beats.live(link)}
+            # A beat that has left in order has no row, and was alive too.
+            self._is_decided = bool(peers) and beats.last_seen(link, list(peers)) != peers
+            is_applied = beats.read_tenancy(link).fingerprint == self._fingerprint
+        if self._is_decided or live & peers.keys() or not is_applied:
+            return
+        with self._database.transaction() as link:
+            added = backfills.add_start_fires(link)
+        self._is_decided = True
+        if added:
+            logger.info("Schedules that run at beat's start: %d", added)

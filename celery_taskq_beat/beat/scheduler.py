@@ -62,16 +62,16 @@ class Scheduler(beat.Scheduler):
         self._pulse.touch()
         self._is_ticking = True
         try:
-            pause = min(running.tick(), self.max_interval)
+            sleep = min(running.tick(), self.max_interval)
         finally:
             self._is_ticking = False
             close_django_connections()
         if self._postponed_signal:
             self._on_signal(self._postponed_signal, None)
-        if running.factories.is_open:
-            running.factories.wait(min(pause, running.factories.seconds_to_next_expiry()))
+        if running.factories.is_busy:
+            running.factories.wait(min(sleep, running.factories.seconds_to_next_expiry()))
             return 0
-        return float(pause)
+        return float(sleep)
 
     def apply_async(self, entry: beat.ScheduleEntry, *args: Any, **kwargs: Any) -> Any:
         """Celery's `apply_entry` ends here. Any other caller sends a plain task, as it would."""

@@ -1,29 +1,35 @@
-"""The loop that every beat runs: look, plan, claim, publish, settle, sleep."""
+"""The loop that every beat runs: look, plan, claim, publish, settle, and then sleep.
+
+`Beat._tick` is one turn of it, and `Beat._fire_batch` takes one batch through the steps. Work
+that is not firing, such as pruning history, is a chore: see `chores.py`.
+"""
 
 import logging
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from celery_taskq_beat.beat import due_work
+from celery_taskq_beat.beat.backoff import Backoff
+from celery_taskq_beat.beat.chores import Chore, DeadWorkerCheck, Pruner, Situation
 from celery_taskq_beat.beat.claims import Claim, Claimer
 from celery_taskq_beat.beat.dispatch import Dispatcher
-from celery_taskq_beat.beat.due_work import Lanes, Sweep
+from celery_taskq_beat.beat.due_work import DueCursor, DueReader
 from celery_taskq_beat.beat.factories import Factories
 from celery_taskq_beat.beat.healing import Healer
-from celery_taskq_beat.beat.outage import Outage
 from celery_taskq_beat.beat.planning import plan_rows
 from celery_taskq_beat.beat.presence import Presence
-from celery_taskq_beat.beat.starting import CalendarCheck
-from celery_taskq_beat.beat.timekeeping import ClockWatch, ZoneWatch
-from celery_taskq_beat.beat.upkeep import Upkeep
+from celery_taskq_beat.beat.timekeeping import CalendarCheck, ClockCheck, ZoneCheck
 from celery_taskq_beat.errors import ConfigurationError, StoreDamaged, StoreError, StoreNotReady
 from celery_taskq_beat.model import HEARTBEAT
+from celery_taskq_beat.model.rows import ScheduleRow
 from celery_taskq_beat.publisher.outbox import Outbox, Sender, process_name
 from celery_taskq_beat.publisher.survey import Surveyor
+from celery_taskq_beat.rules.claims import Plan
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.schedules.declarations import Declarations
 from celery_taskq_beat.store import due
@@ -33,8 +39,34 @@ from celery_taskq_beat.telemetry.reporter import Reporter
 
 logger = logging.getLogger(__name__)
 
-_SOON = 0.05
-_GATHER = 0.02  # for quick factories to end, so that they share a claim
+_SOON = 0.05  # seconds of sleep when work is left that could not be done at once
+_GATHER = 0.02  # seconds to wait for quick factories, so that their slots share one claim
+
+
+class TickResult(NamedTuple):
+    sleep: float  # seconds until the next tick
+    has_changed: bool  # whether it claimed or sent anything
+
+
+@dataclass(frozen=True)
+class Firing:
+    """What came of one or more batches. `a | b` combines two."""
+
+    has_changed: bool = False
+    has_more: bool = False  # more is due than these batches held
+    was_locked_out: bool = False  # rows were passed over, since another process held their actor
+
+    def __or__(self, other: "Firing") -> "Firing":
+        return Firing(
+            self.has_changed or other.has_changed,
+            self.has_more or other.has_more,
+            self.was_locked_out or other.was_locked_out,
+        )
+
+
+class _TimedLook(NamedTuple):
+    look: Look
+    taken_at: float  # on the monotonic clock
 
 
 class Beat:
@@ -47,27 +79,34 @@ class Beat:
         surveyor: Surveyor | None = None,
     ) -> None:
         self.id = f"{process_name()}:{secrets.token_hex(3)}"
-        self.is_stopping = False
-        self.has_changed = False  # by the latest tick
+        self.is_stopping = False  # set by a signal handler: finish what is claimed, claim no more
         self.declarations = declarations = Declarations(runtime, added_entries)
         self.factories = Factories(runtime, declarations.lazy_calls)
         self._runtime = runtime
         self._database = database
         self._reporter = Reporter(runtime, self.id)
-        self._outbox = Outbox(database, sender, self._reporter)
-        self._claimer = Claimer(runtime, database, self.id)
         self._presence = Presence(runtime, database, declarations, self._reporter)
-        self._upkeep = Upkeep(runtime, database)
-        self._healer = surveyor and Healer(runtime, database, surveyor)
-        self._clock_watch = ClockWatch(database)
-        self._zone_watch = ZoneWatch(database, runtime.monotonic)
-        self._calendar_check = CalendarCheck(database)
-        self._outage = Outage()
+        self._reader = DueReader(database, self._presence.share, runtime.settings.pending_timeout)
+        self._claimer = Claimer(runtime, database, self.id)
+        self._outbox = Outbox(database, sender, self._reporter)
         self._dispatcher = Dispatcher(runtime, self._outbox)
-        self._was_locked_out = False
+        self._backoff = Backoff()
+        self._healer = surveyor and Healer(runtime, database, surveyor)
+        # These may change what is due, so they come first. The others must not delay a fire.
+        self._chores_before_firing: list[Chore] = [
+            DeadWorkerCheck(database),
+            ClockCheck(database),
+            ZoneCheck(database, runtime.monotonic),
+            CalendarCheck(database),
+        ]
+        self._chores_after_firing: list[Chore] = [
+            *([self._healer] if self._healer else []),
+            Pruner(runtime, database),
+        ]
+        # Rows to pass over for now: one-offs of actors that are at their cap, and schedules
+        # whose factory only the other release of a rollout can import.
         self._full_actors: set[str] = set()
         self._missing_factories: set[str | None] = set()
-        self._lanes = Lanes(database, self._presence.share, runtime.settings.pending_timeout)
         for problem in declarations.problems:
             logger.error("%s", problem)
         for warning in declarations.warnings:
@@ -75,18 +114,18 @@ class Beat:
         self._reporter.beat_started()
 
     def tick(self) -> float:
-        """Gives the seconds to sleep. Once beat has started, only a damaged file ends it."""
+        """Gives the seconds to sleep. Once beat has started, only a damaged store ends it."""
         try:
-            pause = self.tick_or_raise()
+            result = self.tick_or_raise()
         except Exception as error:
             is_fatal = isinstance(error, StoreNotReady | ConfigurationError)
             if isinstance(error, StoreDamaged) or (is_fatal and not self._presence.has_started):
                 raise
-            return self._outage.note(error)
-        self._outage.end()
-        return pause
+            return self._backoff.after_failure(error)
+        self._backoff.after_success()
+        return result.sleep
 
-    def tick_or_raise(self) -> float:
+    def tick_or_raise(self) -> TickResult:
         started = time.monotonic()
         try:
             return self._tick()
@@ -110,133 +149,168 @@ class Beat:
             self._healer.close()
         self._database.close()
 
-    def _tick(self) -> float:
-        settings, monotonic = self._runtime.settings, self._runtime.monotonic
-        self.has_changed = self._was_locked_out = False
-        self._outbox.settle()
-        if is_heartbeat := self._presence.keep_up():
+    def _tick(self) -> TickResult:
+        self._outbox.settle()  # what a failed tick published, but could not mark as sent
+        # The heartbeat precedes the look, because the first one migrates and checks the store.
+        if is_heartbeat := self._presence.heartbeat_if_due():
             self._missing_factories.clear()
-            self._upkeep.notice_dead_workers(self._presence.seconds_in_touch)
-        deadline = monotonic() + settings.tick_deadline.total_seconds()
-        done_before = self._dispatcher.done
-        look, looked_at = self._look()
-        was_ahead = self._clock_watch.recover_if_needed(look.now, ask_store=is_heartbeat)
-        if was_ahead or self._zone_watch.step(look.now) | self._calendar_check.step(look.now):
-            look, looked_at = self._look()
-        sweeps = self._lanes.sweeps_for(look, is_in_round=self.factories.is_open)
-        if "once" in look.due:
-            self._full_actors = self._claimer.still_full(self._full_actors)
-        while has_more := self._serve(look, sweeps):
-            if self.is_stopping or monotonic() >= deadline:
-                break
-            look, looked_at = self._look()
-        self._dispatcher.finish()
-        has_sent = self._dispatcher.done > done_before
-        self.has_changed |= has_sent
-        if self._healer and not self.is_stopping:
-            self._healer.keep_up(self._presence.seconds_in_touch, has_sent=has_sent)
-        has_more_to_prune = self._upkeep.prune(look.now, look.upcoming)
-        if has_more or self.has_changed:
-            return 0
-        pause = min(settings.tick_interval.total_seconds(), self._presence.seconds_to_heartbeat)
-        is_checking = self._zone_watch.is_in_round or self._calendar_check.is_running
-        if has_more_to_prune or self._was_locked_out or is_checking:
-            pause = min(pause, _SOON)
-        if look.upcoming:
-            due_at = looked_at + (look.upcoming - look.now).total_seconds()
-            pause = min(pause, self._prepare_for(look.upcoming, due_at))
-        return max(pause, 0)
+        deadline = self._runtime.monotonic() + self._runtime.settings.tick_deadline.total_seconds()
 
-    def _prepare_for(self, upcoming: datetime, due_at: float) -> float:
-        """Reads the rows of the next instant shortly before it. Gives the seconds to wait."""
-        monotonic = self._runtime.monotonic
-        if self._runtime.clock or self.factories.is_open:
-            return due_at - monotonic()
-        if due_at - monotonic() > 1.5 * due_work.LEAD:
-            return due_at - monotonic() - due_work.LEAD
+        seen = self._look()
+        seen, is_checking = self._do_chores(self._chores_before_firing, seen, is_heartbeat)
 
-        def has_time() -> bool:
-            return due_at - monotonic() > _SOON
+        sent_before = self._dispatcher.sent_count
+        seen, firing = self._fire_until(deadline, seen)
+        has_sent = self._dispatcher.sent_count > sent_before
+        has_changed = firing.has_changed or has_sent
 
-        if self._lanes.prepared_for is None and has_time():
-            self._dispatcher.connect()
-            size = self._dispatcher.batch_size
-            self._lanes.prepare(upcoming, size, has_time, with_one_offs=not self._full_actors)
-        return due_at - monotonic()
+        seen, is_tidying = self._do_chores(self._chores_after_firing, seen, is_heartbeat, has_sent)
 
-    def _look(self) -> tuple[Look, float]:
+        if firing.has_more or has_changed:
+            return TickResult(0, has_changed)
+        has_work_left = firing.was_locked_out or is_checking or is_tidying
+        return TickResult(self._time_to_sleep(seen, has_work_left), has_changed=False)
+
+    def _look(self) -> _TimedLook:
         with self._database.connect() as link:
-            return due.look(link), self._runtime.monotonic()
+            return _TimedLook(due.look(link), self._runtime.monotonic())
 
-    def _serve(self, look: Look, sweeps: list[Sweep]) -> bool:
-        """One batch from each lane that has work. Tells whether any has more."""
+    def _do_chores(
+        self, chores: Sequence[Chore], seen: _TimedLook, is_heartbeat: bool, has_sent: bool = False
+    ) -> tuple[_TimedLook, bool]:
+        """Gives a look that is still true afterwards, and whether any chore has more to do."""
+        in_touch = self._presence.seconds_in_touch
+        has_more = False
+        for chore in chores:
+            situation = Situation(seen.look, in_touch, is_heartbeat, has_sent, self.is_stopping)
+            result = chore.step(situation)
+            has_more |= result.has_more
+            if result.has_moved_slots:
+                seen = self._look()
+        return seen, has_more
+
+    def _fire_until(self, deadline: float, seen: _TimedLook) -> tuple[_TimedLook, Firing]:
+        """Fires until nothing is due or the time is up. Gives the latest look too."""
+        cursors = self._reader.cursors_for(seen.look, are_factories_busy=self.factories.is_busy)
+        if "once" in seen.look.due:
+            self._full_actors = self._claimer.still_full(self._full_actors)
+        total = Firing()
+        while True:
+            latest = self._fire_a_batch_of_each_kind(seen.look, cursors)
+            total |= latest
+            if not latest.has_more or self.is_stopping or self._runtime.monotonic() >= deadline:
+                break
+            seen = self._look()
+        self._dispatcher.finish()
+        return seen, Firing(total.has_changed, latest.has_more, total.was_locked_out)
+
+    def _fire_a_batch_of_each_kind(self, look: Look, cursors: Sequence[DueCursor]) -> Firing:
+        """The kinds take turns, so that a backlog of one does not hold up the others."""
         has_unsent = look.has_lapsed_fires or self._dispatcher.has_leftovers
-        if not (look.due or has_unsent or self.factories.is_open):
-            return False
-        self._dispatcher.connect()  # While the broker is failing, nothing is claimed.
-        has_more = has_unsent and self._send_next_copies()
-        for sweep in sweeps:
+        if not (look.due or has_unsent or self.factories.is_busy):
+            return Firing()
+        self._dispatcher.connect()  # Raises while the broker is down, so that nothing is claimed.
+        firing = self._send_unsent() if has_unsent else Firing()
+        for cursor in cursors:
             size = self._dispatcher.batch_size
-            has_room = not sweep.lane.with_factory or self.factories.has_room(size)
-            if sweep.lane.queue in look.due and has_room and not self.is_stopping:
-                has_more |= self._fire_next_batch(sweep, look.now)
-        if self.factories.is_open and not self.is_stopping and not self._runtime.clock:
+            has_room = not cursor.with_factory or self.factories.has_room(size)
+            if cursor.queue in look.due and has_room and not self.is_stopping:
+                firing |= self._fire_batch(cursor, look.now)
+        # Factories take real time, so a manual beat waits for them itself, after the tick.
+        if self.factories.is_busy and not self.is_stopping and not self._runtime.is_manual:
             self.factories.wait(_GATHER, for_all=True)
-            self.harvest(more_follows=has_more)
-        return has_more
+            firing |= self.fire_factory_results(more_follows=firing.has_more)
+        return firing
 
-    def _send_next_copies(self) -> bool:
-        """Tells whether any went out."""
+    def _fire_batch(self, cursor: DueCursor, now: datetime) -> Firing:
+        """Reads a page of due rows, then plans, claims, publishes and settles them."""
+        size, are_one_offs = self._dispatcher.batch_size, cursor.queue == "once"
+        rows, has_more = cursor.next_page(now, size, self._full_actors if are_one_offs else ())
+        if are_one_offs:  # Each is its own one slot, so there is nothing to plan.
+            claim = self._claimer.one_offs(rows) if rows else None
+        else:
+            plans = self._plan(rows, now, with_factory=cursor.with_factory)
+            claim = self._claimer.slots(cursor.queue, plans) if plans else None
+        is_burst = has_more and len(rows) > size // 4
+        firing = self._publish_and_settle(claim, more_follows=is_burst) if claim else Firing()
+        return firing | Firing(has_more=has_more)
+
+    def _plan(self, rows: list[ScheduleRow], now: datetime, *, with_factory: bool) -> list[Plan]:
+        """Gives the plans that can be claimed now, and starts the factories of the others."""
+        if self._missing_factories:
+            rows = [row for row in rows if row.payload_factory not in self._missing_factories]
+        plans = plan_rows(self._runtime, self.declarations, rows, now, self._dispatcher.batch_size)
+        if not with_factory:
+            return plans
+        self.factories.offer([plan for plan in plans if plan.owed and plan.owed.slots])
+        return [plan for plan in plans if not (plan.owed and plan.owed.slots)]
+
+    def _publish_and_settle(self, claim: Claim, *, more_follows: bool = False) -> Firing:
+        self._full_actors.update(claim.full_actors)
+        self._dispatcher.send(claim, more_follows=more_follows)
+        return Firing(has_changed=claim.has_changed, was_locked_out=claim.was_locked_out)
+
+    def fire_factory_results(self, *, more_follows: bool = False) -> Firing:
+        """Fires the slots whose factory has ended, and defers those whose factory got no time."""
+        results = self.factories.collect()
+        if results.missing and self._presence.is_in_rollout():
+            # A beat of the other release may have the factory. Leave it until the next heartbeat.
+            self._missing_factories |= {plan.row.payload_factory for plan in results.missing}
+            results.deferred += results.missing
+        else:
+            results.ready += results.missing
+        firing = Firing()
+        for claim, plans in (
+            (self._claimer.slots, results.ready),
+            (self._claimer.defer, results.deferred),
+        ):
+            for queue in due_work.FACTORY_QUEUES:
+                is_backfill = queue == "backfills"
+                if own := [plan for plan in plans if bool(plan.row.backfill_of) == is_backfill]:
+                    firing |= self._publish_and_settle(claim(queue, own), more_follows=more_follows)
+        return firing
+
+    def _send_unsent(self) -> Firing:
+        """Sends the next copy of fires that were claimed earlier, here or by a beat that died."""
         dispatcher = self._dispatcher
-        dispatcher.finish()  # The batch in hand is unsent too, but it is no leftover.
-        done_before = dispatcher.done
+        dispatcher.finish()  # Else the batch being published would be taken for a leftover.
+        sent_before = dispatcher.sent_count
         # After an outage every lease looks lapsed, until its beat has had time to settle.
         lapsed = self._presence.seconds_in_touch >= HEARTBEAT.total_seconds()
         own = dispatcher.has_leftovers
         claim = self._claimer.unsent(dispatcher.batch_size, own=own, lapsed=lapsed)
         dispatcher.has_leftovers &= bool(claim.messages)
-        self._send(claim)
-        return dispatcher.done > done_before
+        firing = self._publish_and_settle(claim)
+        return firing | Firing(has_more=dispatcher.sent_count > sent_before)
 
-    def _fire_next_batch(self, sweep: Sweep, now: datetime) -> bool:
-        """Tells whether the lane has more."""
-        queue, size = sweep.lane.queue, self._dispatcher.batch_size
-        rows, has_more = sweep.next_page(now, size, self._full_actors if queue == "once" else ())
-        is_burst = has_more and len(rows) > size // 4
-        if queue == "once":
-            if rows:
-                self._send(self._claimer.one_offs(rows), is_burst)
-            return has_more
-        if self._missing_factories:
-            rows = [row for row in rows if row.payload_factory not in self._missing_factories]
-        plans = plan_rows(self._runtime, self.declarations, rows, now, size)
-        if sweep.lane.with_factory:
-            self.factories.offer([plan for plan in plans if plan.owed and plan.owed.slots])
-            plans = [plan for plan in plans if not (plan.owed and plan.owed.slots)]
-        if plans:
-            self._send(self._claimer.slots(queue, plans), is_burst)
-        return has_more
+    def _time_to_sleep(self, seen: _TimedLook, has_work_left: bool) -> float:
+        look, interval = seen.look, self._runtime.settings.tick_interval
+        limits = [interval.total_seconds(), self._presence.seconds_to_heartbeat]
+        if has_work_left:
+            limits.append(_SOON)
+        if look.upcoming:
+            due_at = seen.taken_at + (look.upcoming - look.now).total_seconds()
+            limits.append(self._prepare_for(look.upcoming, due_at))
+        return max(min(limits), 0)
 
-    def harvest(self, *, more_follows: bool = False) -> None:
-        """Claims the slots whose factory has ended, and defers those that got no time."""
-        harvest = self.factories.collect()
-        if harvest.missing and self._presence.is_in_rollout():
-            # The other release may have it. Until the next heartbeat, it is left to that one.
-            self._missing_factories |= {plan.row.payload_factory for plan in harvest.missing}
-            harvest.deferred += harvest.missing
-        else:
-            harvest.ready += harvest.missing
-        for act, plans in (
-            (self._claimer.slots, harvest.ready),
-            (self._claimer.defer, harvest.deferred),
-        ):
-            for lane in due_work.FACTORY_LANES:
-                is_backfill = lane.queue == "backfills"
-                if own := [plan for plan in plans if bool(plan.row.backfill_of) == is_backfill]:
-                    self._send(act(lane.queue, own), more_follows)
+    def _prepare_for(self, upcoming: datetime, due_at: float) -> float:
+        """Uses the last moments before `upcoming` to read its rows. Gives the seconds to wait.
 
-    def _send(self, claim: Claim, more_follows: bool = False) -> None:
-        self.has_changed |= claim.has_changed
-        self._was_locked_out |= claim.was_locked_out
-        self._full_actors.update(claim.full_actors)
-        self._dispatcher.send(claim, more_follows=more_follows)
+        `due_at` is the same instant on the monotonic clock.
+        """
+
+        def seconds_left() -> float:
+            return due_at - self._runtime.monotonic()
+
+        def has_time() -> bool:
+            return seconds_left() > _SOON
+
+        if self._runtime.is_manual or self.factories.is_busy:
+            return seconds_left()
+        if seconds_left() > 1.5 * due_work.LEAD:
+            return seconds_left() - due_work.LEAD
+        if self._reader.read_ahead_for is None and has_time():
+            self._dispatcher.connect()
+            size = self._dispatcher.batch_size
+            self._reader.read_ahead(upcoming, size, has_time, with_one_offs=not self._full_actors)
+        return seconds_left()

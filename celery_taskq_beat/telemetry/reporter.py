@@ -49,7 +49,7 @@ class Reporter:
     def beat_started(self) -> None:
         """Only a beat has gauges, and only a real one opens the Prometheus endpoint."""
         settings = self._runtime.settings
-        if settings.metrics_port and not self._runtime.clock:
+        if settings.metrics_port and not self._runtime.is_manual:
             self._endpoint = Endpoint(settings.metrics_host, settings.metrics_port)
         self._is_beat = True
         self._offer_gauges()

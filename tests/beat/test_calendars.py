@@ -7,7 +7,7 @@ import holidays
 import pytest
 
 from celery_taskq_beat import InvalidInput, create_schedule, cron, get_schedule
-from celery_taskq_beat.beat import starting
+from celery_taskq_beat.beat import timekeeping
 from celery_taskq_beat.store.tables import beats
 from celery_taskq_beat.timing import calendars
 from tests.support.manual import run_sql
@@ -22,8 +22,9 @@ def days(fired):
 
 def forget_calendars():
     """As a new process would."""
+    cached = ("celery_taskq_beat.rules", "celery_taskq_beat.timing")
     for name, module in list(sys.modules.items()):
-        for each in vars(module).values() if name.startswith("celery_taskq_beat.rules") else ():
+        for each in vars(module).values() if name.startswith(cached) else ():
             getattr(each, "cache_clear", lambda: None)()
 
 
@@ -38,7 +39,7 @@ def package(monkeypatch):
 
         US.end_year = end_year
         monkeypatch.setattr(holidays, "US", US)
-        monkeypatch.setattr(starting, "package_version", lambda: f"{march_days} {end_year}")
+        monkeypatch.setattr(timekeeping, "package_version", lambda: f"{march_days} {end_year}")
         forget_calendars()
 
     yield install

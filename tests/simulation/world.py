@@ -182,7 +182,7 @@ class World(logging.Handler):
                     beat.tick()
                 elif isinstance(step, steps.Harvest):
                     with suppress(StoreUnavailable, BrokerUnavailable):
-                        beat.harvest()
+                        beat.fire_factory_results()
                 else:
                     self._beats.pop(step.beat).close()
         except Crash:

@@ -1,4 +1,4 @@
-"""Backs off during an outage, and keeps its log short."""
+"""Waits longer after each failed tick, and logs the cause at most twice a minute."""
 
 import logging
 import math
@@ -9,17 +9,17 @@ from celery_taskq_beat.model.values import cause
 
 logger = logging.getLogger(__name__)
 
-_FIRST_PAUSE = 0.05
-_LONGEST_PAUSE = 1.0  # so that recovery is noticed promptly
+_FIRST_WAIT = 0.05
+_LONGEST_WAIT = 1.0  # so that recovery is noticed promptly
 _LOG_EVERY = 30.0
 
 
-class Outage:
+class Backoff:
     def __init__(self) -> None:
-        self._pause = 0.0
+        self._wait = 0.0
         self._logged_at = -math.inf
 
-    def note(self, error: Exception) -> float:
+    def after_failure(self, error: Exception) -> float:
         """Gives the seconds to wait before the next try."""
         if time.monotonic() - self._logged_at >= _LOG_EVERY:
             self._logged_at = time.monotonic()
@@ -28,10 +28,10 @@ class Outage:
             logger.error(
                 "Beat cannot go on, and keeps trying. %s", cause(error), exc_info=unexpected
             )
-        self._pause = min(_LONGEST_PAUSE, 2 * self._pause or _FIRST_PAUSE)
-        return self._pause
+        self._wait = min(_LONGEST_WAIT, 2 * self._wait or _FIRST_WAIT)
+        return self._wait
 
-    def end(self) -> None:
-        if self._pause:
+    def after_success(self) -> None:
+        if self._wait:
             logger.warning("Beat has recovered.")
-            self._pause, self._logged_at = 0.0, -math.inf
+            self._wait, self._logged_at = 0.0, -math.inf
