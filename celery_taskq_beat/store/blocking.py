@@ -13,11 +13,8 @@ from celery_taskq_beat.store.engine.bulk import chunks
 from celery_taskq_beat.store.engine.dialects import Statement, by_index
 from celery_taskq_beat.store.engine.link import Link
 from celery_taskq_beat.store.engine.queries import change_among, rows_among
+from celery_taskq_beat.store.fires import is_in, move, unindexed_state
 from celery_taskq_beat.store.tables import fires, keys, schedules
-from celery_taskq_beat.store.transitions import is_in, move
-
-# Spelled so that no planner prefers the index on state, whose statistics always lag.
-unindexed_state = func.coalesce(fires.c.state, "")
 
 
 def blocking(link: Link, pending_timeout: timedelta) -> ColumnElement[bool]:

@@ -1,28 +1,57 @@
-"""The outbox: fires from their insert until the broker has them."""
+"""Changes of a fire's state, and the outbox: fires from their insert until the broker has them."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
-from sqlalchemy import Executable, Update, bindparam, func, or_, select
+from sqlalchemy import (
+    ColumnElement,
+    Executable,
+    Table,
+    Update,
+    bindparam,
+    func,
+    literal_column,
+    or_,
+    select,
+)
 
 from celery_taskq_beat.model import SEND_LEASE, FireState, NewFire
 from celery_taskq_beat.model.values import MAX_NAME_LENGTH
 from celery_taskq_beat.rules.healing import Whereabouts
 from celery_taskq_beat.rules.life_cycle import Transition
-from celery_taskq_beat.store.blocking import unindexed_state
 from celery_taskq_beat.store.engine.bulk import chunks, compress_quickly, insert_rows, update_rows
 from celery_taskq_beat.store.engine.dialects import by_index
 from celery_taskq_beat.store.engine.link import Link
 from celery_taskq_beat.store.engine.queries import light_payload, with_heavy_payloads
 from celery_taskq_beat.store.tables import fires
-from celery_taskq_beat.store.transitions import is_in, move
+
+# Spelled so that no planner prefers the index on state, whose statistics always lag.
+unindexed_state = func.coalesce(fires.c.state, "")
 
 _INSERT = fires.insert()
 _PLACE: dict[str, Any] = {"route": bindparam("new_route"), "receipt": bindparam("new_receipt")}
 _unsent = fires.c.state == "unsent"
 _still_unsent = unindexed_state == "unsent"
+
+
+def move(table: Table, transition: Transition, **changes: Any) -> Update:
+    """The only way to change the state of a fire, or of a canvas's member.
+
+    The update leaves alone the rows that the transition does not apply to.
+    """
+    update = table.update().values(state=constant(transition.target), **changes)
+    return update.where(is_in(table, *transition.sources))
+
+
+def is_in(table: Table, *states: FireState) -> ColumnElement[bool]:
+    """Spelled so that no planner prefers the index on state, whose statistics always lag."""
+    return func.coalesce(table.c.state, literal_column("''")).in_([*map(constant, states)])
+
+
+def constant(state: FireState) -> ColumnElement[Any]:
+    return literal_column(f"'{state}'")
 
 
 def insert(link: Link, new: Sequence[NewFire], now: datetime, sender: str | None) -> None:

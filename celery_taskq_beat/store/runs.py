@@ -20,7 +20,6 @@ from sqlalchemy import (
     select,
 )
 from sqlalchemy import literal_column as sql
-from sqlalchemy.dialects.postgresql import JSONB
 
 from celery_taskq_beat.model import RUN_LEASE
 from celery_taskq_beat.rules import starting as rules
@@ -31,8 +30,8 @@ from celery_taskq_beat.store.engine.bulk import chunks
 from celery_taskq_beat.store.engine.dialects import by_index
 from celery_taskq_beat.store.engine.link import Link
 from celery_taskq_beat.store.engine.queries import change_among, delete_among
+from celery_taskq_beat.store.fires import constant, is_in, move
 from celery_taskq_beat.store.tables import fires, members
-from celery_taskq_beat.store.transitions import constant, is_in, move
 
 LOST = "Its worker stopped reporting."
 
@@ -401,9 +400,4 @@ def _chosen_entries(link: Link) -> ColumnElement[bool]:
 
 def _given(link: Link, position: int) -> ColumnElement[Any]:
     """That item of the row's own entry, as text."""
-    given, key = bindparam("given", type_=Text), fires.c.id
-    if link.dialect.name == "postgresql":
-        entry = cast(given, JSONB).op("->")(key)
-        return entry.op("->>", return_type=Text)(sql(str(position)))
-    item = func.json_extract(given, sql("'$.\"'", Text) + key + sql(f"'\"[{position}]'", Text))
-    return func.json_unquote(item) if link.dialect.name == "mysql" else item
+    return link.dialect.json_item(bindparam("given", type_=Text), fires.c.id, position)

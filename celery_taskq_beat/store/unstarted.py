@@ -13,8 +13,8 @@ from celery_taskq_beat.store.engine.bulk import CHUNK, chunks, update_rows
 from celery_taskq_beat.store.engine.dialects import by_index
 from celery_taskq_beat.store.engine.link import Link
 from celery_taskq_beat.store.engine.queries import rows_among
+from celery_taskq_beat.store.fires import constant, is_in, move
 from celery_taskq_beat.store.tables import fires
-from celery_taskq_beat.store.transitions import constant, is_in, move
 
 Position = tuple[datetime, str]
 

@@ -21,6 +21,7 @@ from sqlalchemy import (
     Insert,
     Integer,
     Table,
+    Text,
     and_,
     any_,
     bindparam,
@@ -157,6 +158,11 @@ class Dialect:
             insert = insert.on_conflict_do_update(index_elements=key, set_=changes(insert.excluded))
         return insert  # type: ignore[no-any-return]
 
+    def json_item(self, document: Any, key: Any, position: int) -> ColumnElement[Any]:
+        """`document[key][position]` as text, where `document` is the JSON text of an object."""
+        path = literal_column("'$.\"'", Text) + key + literal_column(f"'\"[{position}]'", Text)
+        return func.json_extract(document, path)
+
     def error_kind(self, error: Any) -> ErrorKind | None:
         """What a driver's error means, or `None` if its code does not tell."""
         if not (code := getattr(error, "sqlite_errorcode", None)):
@@ -219,6 +225,13 @@ class PostgreSQL(Dialect):
 
     def among(self, column: ColumnElement[Any], parameter: str) -> ColumnElement[bool]:
         return column == any_(array_for(column, parameter))
+
+    def json_item(self, document: Any, key: Any, position: int) -> ColumnElement[Any]:
+        from sqlalchemy.dialects.postgresql import JSONB
+
+        entry = document.cast(JSONB).op("->")(key)
+        item: ColumnElement[Any] = entry.op("->>", return_type=Text)(literal_column(str(position)))
+        return item
 
     def error_kind(self, error: Any) -> ErrorKind | None:
         if not (code := _sqlstate(error)):
@@ -319,6 +332,9 @@ class MySQL(Dialect):
         return statement.on_duplicate_key_update(
             dict(changes(statement.inserted)) if changes else unchanged
         )
+
+    def json_item(self, document: Any, key: Any, position: int) -> ColumnElement[Any]:
+        return func.json_unquote(super().json_item(document, key, position))
 
     def error_kind(self, error: Any) -> ErrorKind | None:
         code = next(iter(error.args), None)
