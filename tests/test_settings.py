@@ -1,5 +1,6 @@
 from datetime import timedelta
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 from celery import Celery
@@ -84,3 +85,48 @@ def test_the_scheduler_for_the_banner_does_no_io(app, tmp_path):
     scheduler = Scheduler(app, schedule_filename="state", lazy=True)
     assert f"{tmp_path}/state.sqlite3" in scheduler.info
     assert list(tmp_path.iterdir()) == []
+
+
+def app_with(namespace=None, **settings):
+    app = Celery(set_as_current=False)
+    app.config_from_object(SimpleNamespace(**settings), namespace=namespace)
+    return app
+
+
+@pytest.mark.parametrize("name", ["CELERY_TASKQ_URL", "TASKQ_URL", "taskq_url"])
+@pytest.mark.usefixtures("app")  # It clears the variable TASKQ_URL.
+def test_old_style_settings_need_no_namespace(name):
+    app = app_with(BROKER_URL="memory://", CELERY_TIMEZONE="UTC", **{name: "mysql://db/app"})
+    assert read_settings(app).url == "mysql://db/app"
+
+
+@pytest.mark.usefixtures("app")
+def test_the_prefixed_name_wins_and_is_checked():
+    app = app_with(TASKQ_URL="https://other", CELERY_TASKQ_URL="mysql://db/app")
+    assert read_settings(app).url == "mysql://db/app"
+    with pytest.raises(ConfigurationError, match="Did you mean 'CELERY_TASKQ_URL'"):
+        read_settings(app_with(CELERY_TASKQ_URI="x"))
+
+
+@pytest.mark.parametrize("namespace", ["CELERY", None])
+@pytest.mark.usefixtures("app")
+def test_a_projects_own_setting_is_ignored(namespace, caplog):
+    app = app_with(namespace, TASKQ_WORKERS=4, CELERY_TASKQ_URL="mysql://db/app")
+    assert read_settings(app).url == "mysql://db/app"
+    assert caplog.messages == []
+
+
+@pytest.mark.parametrize(("namespace", "name"), [("CELERY", "TASKQ_URL"), (None, "TASKQ_URI")])
+@pytest.mark.usefixtures("app")
+def test_an_ignored_setting_that_looks_like_ours_is_pointed_out(namespace, name, caplog):
+    assert read_settings(app_with(namespace, **{name: "mysql://u:hunter2@db/app"})).url is None
+    [message] = caplog.messages
+    assert f"{name!r} is ignored" in message and "hunter2" not in message
+
+
+@pytest.mark.usefixtures("app")
+def test_what_is_set_on_the_app_counts_under_a_namespace():
+    app = app_with("CELERY", TASKQ_SCHEMA="the project's own")
+    app.conf.taskq_url = "mysql://db/app"
+    settings = read_settings(app)
+    assert (settings.url, settings.schema) == ("mysql://db/app", None)

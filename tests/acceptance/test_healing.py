@@ -104,6 +104,12 @@ def flush(server):
         client.flushall()
 
 
+def polling_clients(server):
+    """The connections on which a worker is waiting for a message."""
+    with redis.Redis.from_url(server.url) as client:
+        return {each["id"] for each in client.client_list() if "b" in each["flags"]}
+
+
 def after_a_purge_elsewhere(site, broker):
     """Returns once beat has had the rounds that it takes to reach a verdict, twice over."""
     for key in ("witness-1", "witness-2"):
@@ -231,9 +237,10 @@ def test_what_an_unguarded_worker_may_have_run_is_never_lost(site, broker):
 def test_nor_is_it_sent_again_when_redis_forgets(frail_site, forgetful):
     site, queue = frail_site, frail_site.broker.queue()
     beat, guarded = site.start(beats=1, workers=1)
+    its_polls = wait_until(lambda: polling_clients(forgetful), "the worker to poll")
     site.project.worker("-Q", queue, env={"UNGUARDED": "1"})
     guarded.freeze()
-    time.sleep(1.5)  # Its last poll of the queue times out.
+    wait_until(lambda: not its_polls & polling_clients(forgetful), "its last poll to time out")
     send(site, "a")
     site.project.wait_for_runs(1)
     guarded.thaw()
@@ -250,7 +257,7 @@ def test_a_retry_that_the_broker_forgot_reads_lost(frail_site, forgetful):
     send(site, "gate", task="retry_into")
     site.project.wait_for_runs(1)
     site.app.control.cancel_consumer(site.broker.queue(), reply=True, limit=1, timeout=30)
-    time.sleep(1.5)  # Its last poll of the queue times out.
+    wait_until(lambda: not polling_clients(forgetful), "its last poll to time out")
     (site.project.folder / "gate").touch()
     wait_for_state("retrying", "gate")
     worker.terminate()

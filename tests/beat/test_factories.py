@@ -236,12 +236,15 @@ def test_fifty_hung_factories_beside_healthy_ones(beat, factories, caplog):
 @on_sqlite
 def test_an_async_factory_that_blocks_its_loop_strikes_no_other(beat, factories):
     beat.patience = 0.5
+    has_begun = []
 
     async def blocking(slot):
+        has_begun.append(slot)
         return factories.hang(slot)
 
     async def gentle(_slot):
-        await asyncio.sleep(0.1)
+        while not has_begun:
+            await asyncio.sleep(0.01)
         return {}
 
     bad = create_schedule("note", "@hourly", name="a", payload_factory=factories.add(blocking))

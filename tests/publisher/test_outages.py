@@ -80,7 +80,7 @@ def test_a_fault_in_mid_batch_reports_only_what_arrived(broker, proxy, publisher
 def test_a_connection_that_died_while_idle_costs_no_copy(broker, proxy, publisher):
     first = works(publisher)
     proxy.cut()
-    time.sleep(0.1)
+    wait_until(lambda: not proxy.has_connections, "the connections to end")
     second = works(publisher)
     assert arrived(broker) == [first, second]
 
@@ -114,13 +114,13 @@ def test_closing_does_not_wait_for_a_frozen_broker(proxy, publisher):
     works(publisher)
 
 
-def test_failover_urls_rotate(app, broker, proxy_to, publisher):
+def test_failover_urls_rotate(app, broker, proxy_to, publisher, monkeypatch):
+    monkeypatch.setattr(connection, "_IDLE_AFTER", 0)
     first, second = proxy_to(broker.url), proxy_to(broker.url)
     app.conf.update(broker.settings, broker_url=f"{first.url};{second.url}")
     for down, up in [(first, second), (second, first), (first, second)]:
         up.resume()
         down.refuse()
-        time.sleep(0.6)
         works(publisher)
     assert len(arrived(broker)) == 3
 

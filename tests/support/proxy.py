@@ -34,6 +34,10 @@ class Proxy:
         self.url = parts._replace(netloc=f"{login}{at}127.0.0.1:{self.port}").geturl()
         threading.Thread(target=self._accept, daemon=True).start()
 
+    @property
+    def has_connections(self):
+        return bool(self._sockets)
+
     def stall(self):
         self._flowing.clear()
 

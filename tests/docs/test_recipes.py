@@ -7,7 +7,7 @@ import pytest
 
 from celery_taskq_beat import create_schedule
 from celery_taskq_beat.testing import ManualBeat
-from tests.test_docs import ROOT, _no_shared_tasks, run_examples  # noqa: F401
+from tests.docs.test_manual import ROOT, _no_shared_tasks, run_examples  # noqa: F401
 
 
 @pytest.fixture

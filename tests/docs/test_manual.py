@@ -13,7 +13,7 @@ from celery_taskq_beat.model.options import OPTIONS
 from celery_taskq_beat.settings import Settings
 from celery_taskq_beat.testing import ManualBeat
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RUNNABLE = ["quickstart", "schedules", "one-offs", "factories", "admission"]
 
