@@ -1,10 +1,7 @@
 """Checks and migrates the store's schema."""
 
-import sqlite3
-import time
 from collections.abc import Callable
 from contextlib import closing
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TextIO
 
 from sqlalchemy import column, select, table, text
@@ -12,6 +9,7 @@ from sqlalchemy.schema import CreateSchema
 
 from celery_taskq_beat.errors import StoreNotReady, StoreUnavailable
 from celery_taskq_beat.store.engine.database import Database
+from celery_taskq_beat.store.engine.dialects import create_sqlite_file
 from celery_taskq_beat.store.engine.link import Link
 from celery_taskq_beat.store.tables import store
 
@@ -106,7 +104,7 @@ def _upgrade(database: Database) -> None:
     from alembic import command
 
     if database.file:
-        _create_file(database.file)
+        create_sqlite_file(database.file)
     dialect = database.dialect
     with database.raw_connection() as connection:
         run: Callable[[str], Any] = connection.exec_driver_sql
@@ -125,28 +123,6 @@ def _upgrade(database: Database) -> None:
         finally:
             if dialect.migration_unlock and not connection.invalidated:
                 run(dialect.migration_unlock)
-
-
-def _create_file(file: Path) -> None:
-    """In write-ahead mode, so that readers and the writer do not wait for each other."""
-    try:
-        if not file.exists():
-            file.touch()
-    except OSError as error:
-        raise StoreNotReady(
-            f"The store at {file} cannot be created: {error.strerror}. "
-            "Set taskq_url to a file in a folder that exists and is writable."
-        ) from None
-    for _ in range(100):  # The switch needs the file alone, and SQLite does not wait for that.
-        try:
-            with closing(sqlite3.connect(file)) as connection:
-                connection.execute("PRAGMA journal_mode = WAL")
-            return
-        except sqlite3.Error as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
-                raise StoreUnavailable(f"The store at {file} failed: {error}") from None
-            time.sleep(0.05)
-    raise StoreUnavailable(f"The store at {file} is locked by another process.")
 
 
 def alembic_config(**attributes: object) -> "Config":

@@ -5,10 +5,12 @@ Column types differ too. They are in `store.columns`, which released migrations 
 
 import math
 import sqlite3
+import time
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from datetime import timedelta
 from importlib import import_module
+from pathlib import Path
 from typing import Any, Literal, TypeVar, cast
 
 from sqlalchemy import (
@@ -33,7 +35,7 @@ from sqlalchemy import (
     tuple_,
 )
 
-from celery_taskq_beat.errors import StoreUnavailable
+from celery_taskq_beat.errors import StoreNotReady, StoreUnavailable
 from celery_taskq_beat.store.columns import MYSQL, Instant
 from celery_taskq_beat.store.engine.arrays import array_for
 
@@ -178,6 +180,28 @@ class Dialect:
     def url_for_scripts(self, url: URL, connect: Connect) -> URL:
         """The URL whose SQLAlchemy dialect writes the right DDL without a connection."""
         return url
+
+
+def create_sqlite_file(file: Path) -> None:
+    """In write-ahead mode, so that readers and the writer do not wait for each other."""
+    try:
+        if not file.exists():
+            file.touch()
+    except OSError as error:
+        raise StoreNotReady(
+            f"The store at {file} cannot be created: {error.strerror}. "
+            "Set taskq_url to a file in a folder that exists and is writable."
+        ) from None
+    for _ in range(100):  # The switch needs the file alone, and SQLite does not wait for that.
+        try:
+            with closing(sqlite3.connect(file)) as connection:
+                connection.execute("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.Error as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
+                raise StoreUnavailable(f"The store at {file} failed: {error}") from None
+            time.sleep(0.05)
+    raise StoreUnavailable(f"The store at {file} is locked by another process.")
 
 
 class PostgreSQL(Dialect):
