@@ -12,7 +12,7 @@ from typing import Literal
 from celery_taskq_beat.errors import InvalidInput, UnreadablePayload
 from celery_taskq_beat.model import Call, Outgoing
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.store import first_sends
+from celery_taskq_beat.store import fires
 from celery_taskq_beat.store.engine.database import Database
 
 # Whether that code has not run, was cut off, or has finished. The `Call` then holds its result, in
@@ -30,9 +30,11 @@ class FirstSends:
     def begin(self, messages: Sequence[Outgoing]) -> dict[str, FirstSend]:
         """Marks the fires as started, and returns the state that each had before, by id."""
         with self._database.transaction() as link:
-            stored = first_sends.read(link, [each.fire.id for each in messages if each.copy > 1])
+            stored = fires.read_first_sends(
+                link, [each.fire.id for each in messages if each.copy > 1]
+            )
             new = [each for each in messages if each.fire.id not in stored]
-            first_sends.write(link, [(each.fire.id, each.copy, _MARK) for each in new])
+            fires.write_first_sends(link, [(each.fire.id, each.copy, _MARK) for each in new])
         return {each.fire.id: self._decoded(each, stored.get(each.fire.id)) for each in messages}
 
     def end(self, messages: Sequence[Outgoing], changes: Mapping[str, FirstSend]) -> None:
@@ -43,7 +45,7 @@ class FirstSends:
         ]
         if rows:
             with self._database.transaction() as link:
-                first_sends.write(link, rows)
+                fires.write_first_sends(link, rows)
 
     def _encoded(self, first: FirstSend) -> bytes | None:
         if isinstance(first, Call):

@@ -24,7 +24,7 @@ from celery_taskq_beat.rules.life_cycle import Transition
 from celery_taskq_beat.store.engine.bulk import chunks, compress_quickly, insert_rows, update_rows
 from celery_taskq_beat.store.engine.dialects import by_index
 from celery_taskq_beat.store.engine.link import Link
-from celery_taskq_beat.store.engine.queries import light_payload, with_heavy_payloads
+from celery_taskq_beat.store.engine.queries import light_payload, rows_among, with_heavy_payloads
 from celery_taskq_beat.store.tables import fires
 
 # Spelled so that no planner prefers the index on state, whose statistics always lag.
@@ -179,3 +179,25 @@ def read(link: Link, fire_id: str, *, lock: bool) -> tuple[NewFire, FireState, s
 
 def mark_resent(link: Link, fire_id: str, new_id: str) -> None:
     update_rows(link, fires, ("id", "resent_as"), [(fire_id, new_id)])
+
+
+def read_first_sends(link: Link, fire_ids: Sequence[str]) -> dict[str, bytes]:
+    """The `first_send` column, by id. `publisher.first_sends` says what it is for."""
+    return dict(rows_among(link, _read_first_sends, fire_ids))
+
+
+def _read_first_sends(link: Link) -> Executable:
+    chosen = link.dialect.among(fires.c.id, "keys")
+    return select(fires.c.id, fires.c.first_send).where(chosen, fires.c.first_send.is_not(None))
+
+
+def write_first_sends(link: Link, rows: Sequence[tuple[str, int, bytes | None]]) -> None:
+    """Each row is a fire's id, a copy's number and the value. Only the latest copy may write."""
+    if rows:
+        named = [{"fire": fire, "own": copy, "value": value} for fire, copy, value in sorted(rows)]
+        link.execute(link.prepared(_write_first_sends), named)
+
+
+def _write_first_sends(link: Link) -> Executable:
+    is_own = (fires.c.id == bindparam("fire")) & (fires.c.copy == bindparam("own"))
+    return fires.update().where(is_own).values(first_send=bindparam("value"))

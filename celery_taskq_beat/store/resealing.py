@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Table, select
 
-from celery_taskq_beat.store import first_sends
 from celery_taskq_beat.store.engine.bulk import update_rows
 from celery_taskq_beat.store.engine.link import Link
 from celery_taskq_beat.store.engine.queries import light_payload, with_heavy_payloads
+from celery_taskq_beat.store.fires import read_first_sends
 from celery_taskq_beat.store.tables import fires, once, schedules
 
 # Fires come last: a claim copies its payload there from the other two.
@@ -41,6 +41,6 @@ def rewrite_page(
 def _rewrite_first_sends(
     link: Link, fire_ids: list[str], rewrite: Callable[[bytes], bytes | None]
 ) -> None:
-    stored = first_sends.read(link, fire_ids)
+    stored = read_first_sends(link, fire_ids)
     changed = [(key, new) for key, old in stored.items() if old and (new := rewrite(old))]
     update_rows(link, fires, ("id", "first_send"), changed)
