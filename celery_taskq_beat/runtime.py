@@ -19,9 +19,9 @@ from celery_taskq_beat.model import Clock
 from celery_taskq_beat.settings import URL_VARIABLE, read_settings
 from celery_taskq_beat.store import beats, schema
 from celery_taskq_beat.store.engine import borrowed
-from celery_taskq_beat.store.engine.database import Database, masked, parse_url
+from celery_taskq_beat.store.engine.database import Database, IdleCloser, masked, parse_url
+from celery_taskq_beat.store.engine.dialects import names_a_file
 from celery_taskq_beat.store.engine.link import Link
-from celery_taskq_beat.store.idle import IdleCloser
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ class Runtime:
         self._is_ready = False
         self._is_unattended = False
         self._ready_engines: WeakSet[Any] = WeakSet()
-        is_scratch_file = clock and location.get_backend_name() == "sqlite"
+        is_scratch_file = clock and names_a_file(location)
         self.database = Database(
             location,
             schema=None if is_scratch_file else self.settings.schema,

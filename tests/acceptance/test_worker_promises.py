@@ -178,9 +178,9 @@ def test_32_processes_ride_out_a_locked_table_on_one_connection(make_site, migra
 def test_connections_that_tasks_opened_are_released_when_idle(make_site, migrated_url):
     source = """
 from celery_taskq_beat import list_fires
-from celery_taskq_beat.store import idle
+from celery_taskq_beat.store.engine import database
 
-idle.IDLE_SECONDS = 1
+database.IDLE_SECONDS = 1
 
 @app.task(name="look")
 def look():

@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -18,6 +19,7 @@ from celery_taskq_beat.store.engine.dialects import DIALECTS, SYNONYMS, names_a_
 from celery_taskq_beat.store.engine.link import Executor, Link
 
 _PING_AFTER_SECONDS = 2
+IDLE_SECONDS = 5
 
 
 def parse_url(text: str, setting: str = "taskq_url") -> URL:
@@ -198,3 +200,24 @@ def _ping_after_idling(engine: Engine) -> None:
                 engine.dialect.do_ping(connection)
             except engine.dialect.loaded_dbapi.Error as error:
                 raise exc.DisconnectionError from error
+
+
+class IdleCloser:
+    """Closes connections that nobody uses, so a worker's processes do not each keep one."""
+
+    def __init__(self, close: Callable[[], None]) -> None:
+        self._close = close
+        self._used_at = 0.0
+        self._watcher: threading.Thread | None = None
+
+    def note_use(self) -> None:
+        self._used_at = time.monotonic()
+        if not (self._watcher and self._watcher.is_alive()):  # A fork ends it too.
+            self._watcher = threading.Thread(target=self._watch, name="taskq-idle", daemon=True)
+            self._watcher.start()
+
+    def _watch(self) -> None:
+        while (left := self._used_at + IDLE_SECONDS - time.monotonic()) > 0:
+            time.sleep(left)
+        self._watcher = None
+        self._close()
