@@ -8,7 +8,7 @@ from typing import NamedTuple
 from celery_taskq_beat.errors import MaxPendingExceeded, OverlapRefused, Refused, SingletonCollision
 from celery_taskq_beat.fires.admission import open_ledger, policy_of, prepare_for_caller
 from celery_taskq_beat.model import Call, Holder, NewFire, Outgoing
-from celery_taskq_beat.model.events import Report, about_fire
+from celery_taskq_beat.model.events import Activity, about_fire
 from celery_taskq_beat.model.ids import fire_ids
 from celery_taskq_beat.publisher.outbox import process_name, send_now
 from celery_taskq_beat.rules.admission import NO_RULES, Ledger
@@ -74,7 +74,7 @@ def fire_now(
             copy = (write or insert)(link, fire, now, sender)
     if collision:
         event = about_fire(SUPPRESSIONS[collision], fire, detection_path="store")
-        Reporter(runtime, process_name()).emit(Report([event]))
+        Reporter(runtime, process_name()).emit(Activity([event]))
         raise _refusal(collision, fire, ledger)
     if sender:
         send_now(runtime, Outgoing(fire, copy, call), leased_at)

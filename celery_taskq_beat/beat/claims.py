@@ -8,7 +8,7 @@ from datetime import timedelta
 from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.fires.admission import open_ledger, policy_of
 from celery_taskq_beat.model import Call, Outgoing, Policy, values
-from celery_taskq_beat.model.events import Report, about_fire, about_schedule
+from celery_taskq_beat.model.events import Activity, about_fire, about_schedule
 from celery_taskq_beat.model.ids import fire_ids
 from celery_taskq_beat.model.rows import OnceRow, ScheduleRow
 from celery_taskq_beat.rules.admission import Earlier, Ledger
@@ -38,7 +38,7 @@ class Claim:
 
     leased_at: float = field(default_factory=time.monotonic)
     messages: list[Outgoing] = field(default_factory=list)
-    report: Report = field(default_factory=Report)
+    activity: Activity = field(default_factory=Activity)
     has_changed: bool = False
     was_locked_out: bool = False  # someone else was admitting one of the actors
     full_actors: Collection[str] = ()  # their one-offs must wait
@@ -62,14 +62,14 @@ class Claimer:
             ]
         claim = Claim()
         with self._database.transaction() as link:
-            won = self._won_plans(link, queue, plans, claim.report)
+            won = self._won_plans(link, queue, plans, claim.activity)
             exclusive = [plan for plan in won if plan.row.overlap != "allow"]
             cancelling = [p.row.id for p in exclusive if _cancels_other(p)]
             timeout = self._runtime.settings.pending_timeout
             earlier = blocking.lock_unfinished(link, cancelling, timeout)
             ids = [plan.row.schedule_id for plan in exclusive]
             ledger = open_ledger(link, self._runtime, policies, wait=False, schedule_ids=ids)
-            claim.report.at = now = link.now()
+            claim.activity.at = now = link.now()
             outcome = SlotDecisions(ledger, now, fire_ids(now), self._patience)
             replaced = []
             for plan in won:
@@ -85,7 +85,7 @@ class Claimer:
             fires.insert_failed(link, outcome.failed, now)
             history.add_skips(link, outcome.skips, now)
         claim.messages = self._messages(outcome)
-        claim.report.events += outcome.events
+        claim.activity.events += outcome.events
         claim.has_changed = bool(outcome.progress)
         claim.was_locked_out = bool(ledger.locked_out)
         return claim
@@ -93,11 +93,11 @@ class Claimer:
     def defer(self, queue: Queue, plans: Sequence[Plan]) -> Claim:
         claim = Claim()
         with self._database.transaction() as link:
-            won = self._won_plans(link, queue, plans, Report())
+            won = self._won_plans(link, queue, plans, Activity())
             # Mark only rows that dropped no slot, since the mark freezes `next_slot`.
             kept = [plan.row.id for plan in won if plan.owed and not plan.owed.skipped]
             due.mark_deferred(link, queue, kept, link.now())
-        claim.report.events += [
+        claim.activity.events += [
             about_schedule("cron-fire-budget-deferred", plan.row, plan.owed.slots[0])
             for plan in won
             if plan.owed
@@ -115,11 +115,11 @@ class Claimer:
                 link, self._runtime, policies, wait=False, identity_keys=identity_keys
             )
             taken = keys.holders(link, [row.idempotency_key for row in rows if row.idempotency_key])
-            claim.report.at = now = link.now()
+            claim.activity.at = now = link.now()
             outcome = OneOffDecisions(ledger, now, fire_ids(now), self._patience.retry_delay, taken)
             for row, call in zip(rows, calls, strict=True):
                 if versions.get(row.id) != row.version:
-                    claim.report.lost_claims.append(row.actor)
+                    claim.activity.lost_claims.append(row.actor)
                 elif row.actor not in ledger.locked_out:
                     outcome.decide(row, call)
             outcome.yield_keys(keys.take(link, [fire for fire, _ in outcome.fires]))
@@ -128,7 +128,7 @@ class Claimer:
             fires.insert(link, [fire for fire, _ in outcome.fires], now, self._beat_id)
             history.add_skips(link, outcome.skips, now)
         claim.messages = [Outgoing(fire, 1, call) for fire, call in outcome.fires]
-        claim.report.events += outcome.events
+        claim.activity.events += outcome.events
         claim.has_changed = bool(outcome.claimed or outcome.waits)
         claim.was_locked_out = bool(ledger.locked_out)
         claim.full_actors = outcome.full_actors
@@ -149,12 +149,12 @@ class Claimer:
             unreadable = {}
             taken = fires.take_over(link, self._beat_id, limit, own=own, lapsed=lapsed)
             sent_at = unstarted.first_sends(link, [fire.id for fire, copy in taken if copy > 1])
-            claim.report.at = now = link.now()
+            claim.activity.at = now = link.now()
             for fire, copy in taken:
                 call = self._decoded(fire.actor, fire.payload or b"")
                 if isinstance(call, str):
                     unreadable[fire.id] = call
-                    claim.report.events.append(about_fire("cron fire failed", fire, error=call))
+                    claim.activity.events.append(about_fire("cron fire failed", fire, error=call))
                 else:
                     if fire.id in sent_at:
                         call = counted_from(call, sent_at[fire.id], now, "countdown", "expires")
@@ -164,7 +164,7 @@ class Claimer:
         return claim
 
     def _won_plans(
-        self, link: Link, queue: Queue, plans: Sequence[Plan], report: Report
+        self, link: Link, queue: Queue, plans: Sequence[Plan], activity: Activity
     ) -> list[Plan]:
         versions = due.lock(link, queue, [plan.row.id for plan in plans])
         won = [plan for plan in plans if versions.get(plan.row.id) == plan.row.version]
@@ -173,7 +173,7 @@ class Claimer:
             won = [p for p in won if p.row.schedule_id in free and _is_current(link, p.row)]
         if len(won) < len(plans):
             kept = {plan.row.id for plan in won}
-            report.lost_claims += [plan.row.actor for plan in plans if plan.row.id not in kept]
+            activity.lost_claims += [plan.row.actor for plan in plans if plan.row.id not in kept]
         return won
 
     def _messages(self, outcome: SlotDecisions) -> list[Outgoing]:

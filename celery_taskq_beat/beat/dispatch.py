@@ -53,11 +53,11 @@ class Dispatcher:
 
     def send(self, claim: Claim, *, more_follows: bool = False) -> None:
         if not claim.messages:
-            self._outbox.reporter.emit(claim.report)
+            self._outbox.reporter.emit(claim.activity)
             return
         earlier = self._wait_for_sender()
         if earlier and earlier.stops_the_tick:
-            self._outbox.reporter.emit(claim.report)  # Its fires join the leftovers.
+            self._outbox.reporter.emit(claim.activity)  # Its fires join the leftovers.
         elif earlier or (more_follows and self._may_use_thread):
             sys.setswitchinterval(_SWITCH_INTERVAL)
             self._publishing = in_background(self._app, "sender", self._publish, claim)
@@ -86,7 +86,7 @@ class Dispatcher:
 
     def _publish(self, claim: Claim) -> _PublishedBatch:
         started = time.monotonic()
-        published = self._outbox.deliver(claim.messages, claim.leased_at, claim.report)
+        published = self._outbox.deliver(claim.messages, claim.leased_at, claim.activity)
         return _PublishedBatch(claim, published, time.monotonic() - started)
 
     def _settle(self, batch: _PublishedBatch) -> None:
@@ -100,7 +100,7 @@ class Dispatcher:
         try:
             self._outbox.settle(published)
         finally:
-            self._outbox.reporter.emit(claim.report)
+            self._outbox.reporter.emit(claim.activity)
         if published.outage is None:
             self.has_leftovers |= done < len(claim.messages)
         elif batch.stops_the_tick:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from datetime import datetime
 
 from celery_taskq_beat.model import HEARTBEAT
-from celery_taskq_beat.model.events import EventName, Report, about_schedule
+from celery_taskq_beat.model.events import Activity, EventName, about_schedule
 from celery_taskq_beat.model.rows import Identity
 from celery_taskq_beat.rules.reconcile import ruling_fingerprint
 from celery_taskq_beat.runtime import Runtime
@@ -34,7 +34,7 @@ def open_store(runtime: Runtime, database: Database) -> None:
         reconciling.require_own_store(beats.read_tenancy(link), runtime.app)
 
 
-class Presence:
+class BeatPresence:
     def __init__(
         self, runtime: Runtime, database: Database, declarations: Declarations, reporter: Reporter
     ) -> None:
@@ -143,7 +143,7 @@ class Presence:
             )  # fmt: skip
         event: EventName = "cron-schedule-auto-disable-reverted"
         self._reporter.emit(
-            Report([about_schedule(event, row, row.next_slot) for row in changes.reverted])
+            Activity([about_schedule(event, row, row.next_slot) for row in changes.reverted])
         )
 
 

@@ -22,7 +22,7 @@ from celery_taskq_beat.beat.due_work import DueCursor, DueReader
 from celery_taskq_beat.beat.factories import Factories
 from celery_taskq_beat.beat.healing import Healer
 from celery_taskq_beat.beat.planning import plan_rows
-from celery_taskq_beat.beat.presence import Presence
+from celery_taskq_beat.beat.presence import BeatPresence
 from celery_taskq_beat.beat.timekeeping import CalendarCheck, ClockCheck, ZoneCheck
 from celery_taskq_beat.errors import ConfigurationError, StoreDamaged, StoreError, StoreNotReady
 from celery_taskq_beat.model import HEARTBEAT
@@ -85,7 +85,7 @@ class Beat:
         self._runtime = runtime
         self._database = database
         self._reporter = Reporter(runtime, self.id)
-        self._presence = Presence(runtime, database, declarations, self._reporter)
+        self._presence = BeatPresence(runtime, database, declarations, self._reporter)
         self._reader = DueReader(database, self._presence.share, runtime.settings.pending_timeout)
         self._claimer = Claimer(runtime, database, self.id)
         self._outbox = Outbox(database, sender, self._reporter)

@@ -44,7 +44,9 @@ def about_fire(event: EventName, fire: NewFire, **details: Any) -> Event:
 
 
 @dataclass
-class Report:
+class Activity:
+    """What one claim or call did, for logs, signals and metrics."""
+
     events: list[Event] = field(default_factory=list)
     fired: list[NewFire] = field(default_factory=list)  # confirmed by the broker
     lost_claims: list[str] = field(default_factory=list)  # the actor of each

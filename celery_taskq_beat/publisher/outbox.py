@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from celery_taskq_beat.errors import InvalidInput, StoreUnavailable
 from celery_taskq_beat.fires import context
 from celery_taskq_beat.model import SEND_WINDOW, Outgoing
-from celery_taskq_beat.model.events import Report, about_fire
+from celery_taskq_beat.model.events import Activity, about_fire
 from celery_taskq_beat.model.values import printable
 from celery_taskq_beat.publisher import Published, Publisher
 from celery_taskq_beat.publisher.first_sends import FirstSends
@@ -43,16 +43,18 @@ class Outbox:
         self._database = database
         self._unsettled: deque[Published] = deque()
 
-    def deliver(self, messages: Sequence[Outgoing], leased_at: float, report: Report) -> Published:
-        """Publishes, and adds the result to `report`. `leased_at` is from `time.monotonic`."""
+    def deliver(
+        self, messages: Sequence[Outgoing], leased_at: float, activity: Activity
+    ) -> Published:
+        """Publishes, and adds the result to `activity`. `leased_at` is from `time.monotonic`."""
         deadline = leased_at + SEND_WINDOW.total_seconds()
         published = self.sender.publish(messages, deadline, self.reporter.around_send)
-        report.fired += [message.fire for message in published.sent]
-        report.events += [
+        activity.fired += [message.fire for message in published.sent]
+        activity.events += [
             about_fire("cron fire failed", message.fire, error=reason)
             for message, reason in published.refused
         ]
-        report.events += [
+        activity.events += [
             about_fire("cron fire suppressed", message.fire, reason=str(reason))
             for message, reason in published.suppressed
         ]
@@ -83,9 +85,9 @@ def send_now(runtime: Runtime, message: Outgoing, leased_at: float) -> None:
         publisher = Publisher(runtime.app, FirstSends(runtime, runtime.database))
     message = message._replace(call=context.default_to_public_tenant(runtime.app, message.call))
     outbox = Outbox(runtime.database, publisher, Reporter(runtime, process_name()))
-    report = Report()
+    activity = Activity()
     try:
-        published = outbox.deliver([message], leased_at, report)
+        published = outbox.deliver([message], leased_at, activity)
     finally:
         idle.append(publisher)
     if published.outage:
@@ -94,7 +96,7 @@ def send_now(runtime: Runtime, message: Outgoing, leased_at: float) -> None:
         outbox.settle(published)
     except StoreUnavailable as error:
         logger.warning("Fire %s is not marked as sent: %s", message.fire.id, error)
-    outbox.reporter.emit(report)
+    outbox.reporter.emit(activity)
     for _, reason in published.refused:
         raise InvalidInput(f"{message.fire.actor!r} cannot be sent: {reason}")
     for _, choice in published.suppressed:

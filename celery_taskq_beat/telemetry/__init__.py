@@ -1,1 +1,1 @@
-"""Turns reports into log lines, signals, spans and metrics."""
+"""Turns the `Activity` of beats and calls into log lines, signals, spans and metrics."""

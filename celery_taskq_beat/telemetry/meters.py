@@ -1,10 +1,10 @@
-"""The counters and histograms, which follow from reports."""
+"""The counters and histograms, which follow from each `Activity`."""
 
 from collections import Counter
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from celery_taskq_beat.model.events import Event, Report
+from celery_taskq_beat.model.events import Activity, Event
 from celery_taskq_beat.rules.claims import SUPPRESSIONS
 from celery_taskq_beat.telemetry.providers import SCOPE
 
@@ -47,17 +47,17 @@ class Meters:
             explicit_bucket_boundaries_advisory=_SECONDS,
         )
 
-    def record(self, report: Report) -> None:
-        for (actor, source), count in Counter((f.actor, f.source) for f in report.fired).items():
+    def record(self, activity: Activity) -> None:
+        for (actor, source), count in Counter((f.actor, f.source) for f in activity.fired).items():
             self._fires.add(count, {"actor": actor, "source": source})
-        if report.at:
-            for fire in report.fired:
+        if activity.at:
+            for fire in activity.fired:
                 if fire.source in ("schedule", "once"):  # A backfill's slots are old on purpose.
-                    late = max(0.0, (report.at - fire.due_at).total_seconds())
+                    late = max(0.0, (activity.at - fire.due_at).total_seconds())
                     self._lateness.record(late, {"actor": fire.actor})
-        for actor, count in Counter(report.lost_claims).items():
+        for actor, count in Counter(activity.lost_claims).items():
             self._contention.add(count, {"actor": actor})
-        for event in report.events:
+        for event in activity.events:
             self._count(event)
 
     def _count(self, event: Event) -> None:

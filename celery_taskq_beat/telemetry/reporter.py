@@ -1,11 +1,11 @@
-"""Hands each report to the log, to signal receivers and, where it is set up, to OpenTelemetry."""
+"""Hands each `Activity` to the log, to signal receivers and, if it is set up, to OpenTelemetry."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from celery_taskq_beat.model import Outgoing
-from celery_taskq_beat.model.events import Report
+from celery_taskq_beat.model.events import Activity
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.telemetry import providers
 from celery_taskq_beat.telemetry.announcer import announce
@@ -39,12 +39,12 @@ class Reporter:
             self._spans = Spans(provider, self.worker_id)
         return self._spans.around_send if self._spans else None
 
-    def emit(self, report: Report) -> None:
+    def emit(self, activity: Activity) -> None:
         if self._spans:
-            self._spans.end(report)
+            self._spans.end(activity)
         for provider in self._meter_providers():
-            meters_of(provider).record(report)
-        announce(report, self.worker_id)
+            meters_of(provider).record(activity)
+        announce(activity, self.worker_id)
 
     def beat_started(self) -> None:
         """Only a beat has gauges, and only a real one opens the Prometheus endpoint."""

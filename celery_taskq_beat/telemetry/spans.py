@@ -7,7 +7,7 @@ from typing import Any
 from opentelemetry import context, propagate, trace
 
 from celery_taskq_beat.model import Outgoing
-from celery_taskq_beat.model.events import Report
+from celery_taskq_beat.model.events import Activity
 from celery_taskq_beat.telemetry.providers import SCOPE
 
 
@@ -31,8 +31,8 @@ class Spans:
         finally:
             context.detach(token)
 
-    def end(self, report: Report) -> None:
-        confirmed = {fire.id for fire in report.fired}
+    def end(self, activity: Activity) -> None:
+        confirmed = {fire.id for fire in activity.fired}
         for fire_id, span in self._open:
             if fire_id not in confirmed:
                 span.set_status(trace.StatusCode.ERROR, "The broker has not taken the message.")

@@ -18,7 +18,7 @@ from celery_taskq_beat import (
 )
 from celery_taskq_beat.beat.claims import Claimer
 from celery_taskq_beat.model import NewFire
-from celery_taskq_beat.model.events import Report, about_fire
+from celery_taskq_beat.model.events import Activity, about_fire
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.telemetry.announcer import announce
 from tests.support.marks import on_sqlite
@@ -60,7 +60,7 @@ def test_a_fire_is_logged_signalled_traced_and_counted(beat, task, announced, sp
 )
 def test_the_quick_line_for_a_fire_is_the_usual_line(announced, identity):
     fire = NewFire("id", "task", "a%d", "once", NOW, NOW, b"", **identity)
-    announce(Report([about_fire("cron fired", fire)], [fire]), "beat")
+    announce(Activity([about_fire("cron fired", fire)], [fire]), "beat")
     timing = ("created", "msecs", "relativeCreated", "asctime")
     quick, usual = (
         {name: value for name, value in vars(record).items() if name not in timing}
