@@ -6,14 +6,14 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 
 from celery_taskq_beat.store import due
-from celery_taskq_beat.store.due import Lane, Look, Page, Position, Queue, Share
+from celery_taskq_beat.store.due import DueKind, Look, Page, Position, Queue, Share
 from celery_taskq_beat.store.engine.database import Database
 
 LEAD = 0.6  # seconds before a slot at which its rows are read
 FACTORY_QUEUES: tuple[Queue, ...] = ("schedules", "backfills")
 
-_WITHOUT_FACTORY = (Lane("schedules"), Lane("once"), Lane("backfills"))
-_WITH_FACTORY = tuple(Lane(queue, with_factory=True) for queue in FACTORY_QUEUES)
+_WITHOUT_FACTORY = (DueKind("schedules"), DueKind("once"), DueKind("backfills"))
+_WITH_FACTORY = tuple(DueKind(queue, with_factory=True) for queue in FACTORY_QUEUES)
 _START: Position = (datetime(1000, 1, 1, tzinfo=UTC), 0)
 _LAST_ID = 2**62
 _ON_TIME = timedelta(seconds=5)
@@ -32,7 +32,7 @@ class DueCursor:
     def __init__(
         self,
         database: Database,
-        kind: Lane,
+        kind: DueKind,
         find_share: Callable[[], Share | None],
         pending_timeout: timedelta,
     ) -> None:

@@ -43,7 +43,7 @@ class Look(NamedTuple):
     upcoming: datetime | None  # the next instant at which more comes due
 
 
-class Lane(NamedTuple):
+class DueKind(NamedTuple):
     """One kind of due work."""
 
     queue: Queue
@@ -84,7 +84,7 @@ def _look(link: Link) -> Executable:
 
 def page(
     link: Link,
-    lane: Lane,
+    kind: DueKind,
     now: datetime,
     after: Position,
     limit: int,
@@ -94,17 +94,17 @@ def page(
     without_actors: Collection[str] = (),
 ) -> Page:
     """The due rows that follow `after`, oldest first."""
-    statement = link.prepared(_page, lane, pending_timeout, share, bool(without_actors))
+    statement = link.prepared(_page, kind, pending_timeout, share, bool(without_actors))
     bound: dict[str, Any] = {"now": now, "most": limit}
     bound["after_first"], bound["after_second"] = after
     bound["without"] = list(without_actors)
     try:
         found = link.execute(statement, bound).all()
     except quarantine.LOADING_ERRORS:
-        if not quarantine.set_aside_unreadable(link, _TABLES[lane.queue], now):
+        if not quarantine.set_aside_unreadable(link, _TABLES[kind.queue], now):
             raise
         found = link.execute(statement, bound).all()
-    if lane.queue == "once":
+    if kind.queue == "once":
         rows: list[Any] = with_heavy_payloads(link, once, list(map(OnceRow._make, found)))
     else:
         due = list(map(ScheduleRow._make, found))
@@ -113,15 +113,15 @@ def page(
 
 
 def _page(
-    link: Link, lane: Lane, pending_timeout: timedelta, share: Share | None, excludes: bool
+    link: Link, kind: DueKind, pending_timeout: timedelta, share: Share | None, excludes: bool
 ) -> Executable:
-    table = _TABLES[lane.queue]
+    table = _TABLES[kind.queue]
     if table is once:
         query = select(
             *(light_payload(once) if n == "payload" else once.c[n] for n in OnceRow._fields)
         )
     else:
-        query = _slots(link, table, lane.with_factory, pending_timeout)
+        query = _slots(link, table, kind.with_factory, pending_timeout)
     if excludes:
         query = query.where(~link.dialect.among(once.c.actor, "without"))
     if share:
