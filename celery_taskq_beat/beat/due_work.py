@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 
 from celery_taskq_beat.store import due
-from celery_taskq_beat.store.due import DueKind, Look, Page, Position, Queue, Share
+from celery_taskq_beat.store.due import DueKind, DuePage, Look, Position, Queue, Share
 from celery_taskq_beat.store.engine.database import Database
 
 LEAD = 0.6  # seconds before a slot at which its rows are read
@@ -44,15 +44,15 @@ class DueCursor:
         self._find_share: Callable[[], Share | None] | None = find_share
         self._share: Share | None = None
         self._after = _START
-        self._ahead: deque[Page] = deque()
+        self._ahead: deque[DuePage] = deque()
 
-    def next_page(self, now: datetime, limit: int, without_actors: Collection[str] = ()) -> Page:
+    def next_page(self, now: datetime, limit: int, without_actors: Collection[str] = ()) -> DuePage:
         if self._ahead and len(self._ahead[0].rows) > 2 * limit:  # The broker has slowed down.
             self._ahead.clear()
             self._after = _START
         if not self._ahead:
             return self._read(now, limit, without_actors)
-        return Page(self._ahead.popleft().rows, has_more=True)  # Others may have come due since.
+        return DuePage(self._ahead.popleft().rows, has_more=True)  # Others may have come due since.
 
     def read_ahead(self, moment: datetime, limit: int, has_time: Callable[[], bool]) -> None:
         """Reads now what will be due at `moment`. A row that changes meanwhile loses its claim."""
@@ -65,8 +65,8 @@ class DueCursor:
                 self._after = _START
                 return
 
-    def _read(self, now: datetime, limit: int, without_actors: Collection[str]) -> Page:
-        def read(after: Position, most: int) -> Page:
+    def _read(self, now: datetime, limit: int, without_actors: Collection[str]) -> DuePage:
+        def read(after: Position, most: int) -> DuePage:
             with self._database.along_indexes() as link:
                 return due.page(
                     link, self._kind, now, after, most,
@@ -78,7 +78,7 @@ class DueCursor:
         if not has_more:
             had_share, self._share = self._share is not None, None
             self._after = _START if had_share else (now, _LAST_ID)
-            return Page(rows, had_share)
+            return DuePage(rows, had_share)
         if rows:
             self._after = (rows[-1].due_at, rows[-1].id)
         if self._find_share:
@@ -89,7 +89,7 @@ class DueCursor:
             # What has only just come due does not wait for the end of a backlog.
             on_time = (max(self._after[0], now - _ON_TIME), _LAST_ID)
             rows += read(on_time, max(1, limit // 5)).rows
-        return Page(rows, True)
+        return DuePage(rows, True)
 
 
 class DueReader:

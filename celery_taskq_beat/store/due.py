@@ -50,7 +50,7 @@ class DueKind(NamedTuple):
     with_factory: bool = False
 
 
-class Page(NamedTuple):
+class DuePage(NamedTuple):
     rows: list[Any]
     has_more: bool
 
@@ -92,7 +92,7 @@ def page(
     pending_timeout: timedelta,
     share: Share | None = None,
     without_actors: Collection[str] = (),
-) -> Page:
+) -> DuePage:
     """The due rows that follow `after`, oldest first."""
     statement = link.prepared(_page, kind, pending_timeout, share, bool(without_actors))
     bound: dict[str, Any] = {"now": now, "most": limit}
@@ -109,7 +109,7 @@ def page(
     else:
         due = list(map(ScheduleRow._make, found))
         rows = with_heavy_payloads(link, schedules, due, key="schedule_id")
-    return Page(rows, len(found) == limit or len(rows) < len(found))
+    return DuePage(rows, len(found) == limit or len(rows) < len(found))
 
 
 def _page(
