@@ -14,8 +14,9 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from itertools import islice
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from celery import Celery, current_app
+from celery import Celery
 
+from celery_taskq_beat import compat
 from celery_taskq_beat.api import fires, maintenance, one_offs, schedules
 from celery_taskq_beat.api.handle import ScheduleFields, ScheduleHandle
 from celery_taskq_beat.errors import InvalidInput
@@ -121,7 +122,7 @@ async def _bridged(options: dict[str, Any]) -> _Bridge | None:
 async def _on_thread(
     bridge: _Bridge | None, call: Callable[..., T], /, *args: Any, **kwargs: Any
 ) -> T:
-    app = current_app._get_current_object()
+    app = compat.current_app()
 
     def run() -> T:
         app.set_current()
@@ -154,7 +155,7 @@ def _in_callers_context(
 
     @functools.wraps(call)
     async def storing(*args: P.args, **kwargs: P.kwargs) -> T:
-        with context.handed_over(Runtime.of(_likely_app(*args[:1], **kwargs))):
+        with context.captured(Runtime.of(_likely_app(*args[:1], **kwargs))):
             return await call(*args, **kwargs)
 
     return storing

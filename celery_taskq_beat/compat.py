@@ -6,7 +6,6 @@ only one or two. The `per-file-ignores` in pyproject.toml list the few others th
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from datetime import tzinfo
 from typing import Any
 
 import celery
@@ -20,6 +19,9 @@ DEFAULT_IGNORE_RESULT = None if _CELERY >= (5, 7) else False
 
 # The class of every chain. `celery.chain` is a subclass, whose constructor may return a chord.
 Chain: Any = canvas._chain
+
+# The tasks that this thread is running, innermost on top.
+TASK_STACK: Any = _state._task_stack
 
 # kombu's live tables: encoders by serializer name, and decoders by content type.
 ENCODERS: Mapping[str, Any] = serialization.registry._encoders
@@ -79,5 +81,5 @@ def stop_wrapping_errors(connection: Connection) -> None:
     connection._reraise_as_library_errors = nullcontext
 
 
-def file_of_dateutil_zone(zone: tzinfo) -> str | None:
+def file_of_dateutil_zone(zone: object) -> str | None:
     return getattr(zone, "_filename", None)

@@ -14,9 +14,9 @@ if TYPE_CHECKING:
 @pytest.fixture
 def taskq_app() -> "Celery":
     """The app that `taskq_beat` serves: Celery's current one, unless you override this fixture."""
-    from celery import current_app
+    from celery_taskq_beat import compat
 
-    return current_app._get_current_object()
+    return compat.current_app()
 
 
 @pytest.fixture

@@ -10,9 +10,10 @@ from functools import cached_property, partial
 from typing import Any, TypeVar
 from weakref import WeakSet
 
-from celery import Celery, current_app, current_task
+from celery import Celery, current_task
 from celery.result import task_join_will_block
 
+from celery_taskq_beat import compat
 from celery_taskq_beat.codec import Codec
 from celery_taskq_beat.errors import ConfigurationError, StoreNotReady
 from celery_taskq_beat.model import Clock
@@ -87,7 +88,7 @@ class Runtime:
     @classmethod
     def of(cls, app: Celery | None = None) -> "Runtime":
         """The app's runtime, made anew if its settings have changed."""
-        app = app or current_app._get_current_object()
+        app = app or compat.current_app()
         runtime: Runtime | None = getattr(app, _ATTRIBUTE, None)
         if runtime is None or (not runtime.is_manual and runtime._made_from != _configuration(app)):
             runtime = cls(app).install()

@@ -83,7 +83,7 @@ class Actor(Task, metaclass=_KeepsAppTaskClass):
         kept = {name: value for name, value in options.items() if name not in _NOT_STORED}
         call = Call(self.name, args or (), kwargs or {}, {"reply_to": self.app.thread_oid, **kept})
         check_arguments(self.app, call)
-        call = context.added(call, context.current(runtime))
+        call = context.add_to(call, context.current(runtime))
         values.optional(values.key, "task_id", task_id)
         payload = runtime.codec.encode(call)
 

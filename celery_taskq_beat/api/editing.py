@@ -11,7 +11,7 @@ from celery_taskq_beat.model.options import STORED_OPTIONS
 from celery_taskq_beat.model.rows import LAZY_ARGUMENTS, Definition, ScheduleRow
 from celery_taskq_beat.rules.reconcile import needs_new_beats
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.schedules.spec import CronScheduleSpec, Definer, check_option_names
+from celery_taskq_beat.schedules.spec import CronScheduleSpec, DefinitionBuilder, check_option_names
 from celery_taskq_beat.store import beats
 from celery_taskq_beat.store.engine.link import Link
 
@@ -36,7 +36,7 @@ def revised(
     if changes.keys() & {*_CALL_FIELDS, "payload_factory"}:
         call = _revised_call(runtime, row, spec, changes)
         payload = runtime.codec.encode(call)
-    definition = Definer(runtime).define(spec, call, payload)
+    definition = DefinitionBuilder(runtime).define(spec, call, payload)
     if when is None:
         definition = definition._replace(kind=row.kind, expression=row.expression)
     require_storable(definition)
@@ -53,7 +53,7 @@ def _revised_call(
         field: getattr(given, field) for name, field in _CALL_FIELDS.items() if name in changes
     }
     stored = runtime.codec.decode(row.actor, row.payload)
-    call = context.kept(stored._replace(**replaced), stored)
+    call = context.keep_from_stored(stored._replace(**replaced), stored)
     if spec.payload_factory and not row.payload_factory and call.kwargs:
         raise InvalidInput(
             "The schedule has a static_payload. Give static_payload=None with the payload_factory."

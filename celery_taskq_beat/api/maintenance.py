@@ -43,7 +43,7 @@ def sync(*, dry_run: bool = False, adopt: bool = False, app: Celery | None = Non
         tenancy = beats.read_tenancy(link, lock=not dry_run)
         if not adopt:
             reconciling.require_own_store(tenancy, runtime.app)
-        reconciling.leave_beats_own(link, declarations)
+        reconciling.keep_beat_only_declarations(link, declarations)
         others = [b.id for b in beats.live(link) if b.fingerprint != declarations.fingerprint]
         if dry_run:
             changes = Summary()

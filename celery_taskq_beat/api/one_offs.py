@@ -160,7 +160,7 @@ def row_of(
         run_at = now + values.duration("run_in", one_off.run_in)
     else:
         run_at = values.instant("run_at", one_off.run_at)
-    call = context.added(_call(runtime.app, one_off), headers)
+    call = context.add_to(_call(runtime.app, one_off), headers)
     return OnceRow(
         new_id if one_off.run_key is None else values.key("run_key", one_off.run_key),
         call.actor,

@@ -16,7 +16,7 @@ from celery_taskq_beat.model.rows import Definition, Identity, ScheduleRow
 from celery_taskq_beat.rules import edits
 from celery_taskq_beat.rules.owed import timing_of
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.schedules.spec import CronScheduleSpec, Definer
+from celery_taskq_beat.schedules.spec import CronScheduleSpec, DefinitionBuilder
 from celery_taskq_beat.store import schedules
 from celery_taskq_beat.store.engine.bulk import chunks
 from celery_taskq_beat.store.engine.link import Link
@@ -55,8 +55,8 @@ def create_schedules(
     if not specs:
         return []
     runtime = Runtime.of(app_of(specs[0].actor, app))
-    definer, headers = Definer(runtime), context.current(runtime)
-    definitions = [definition_of(runtime, definer, spec, headers) for spec in specs]
+    builder, headers = DefinitionBuilder(runtime), context.current(runtime)
+    definitions = [definition_of(runtime, builder, spec, headers) for spec in specs]
     with runtime.reading(connection) as link:
         now = link.now()
     rows = {}
@@ -80,7 +80,7 @@ def create_schedules(
 
 
 def definition_of(
-    runtime: Runtime, definer: Definer, spec: CronScheduleSpec, headers: Mapping[str, Any]
+    runtime: Runtime, builder: DefinitionBuilder, spec: CronScheduleSpec, headers: Mapping[str, Any]
 ) -> Definition:
     """`headers` are those of the caller's context."""
     if spec.owner == "code":
@@ -90,7 +90,7 @@ def definition_of(
     call = call_of(runtime.app, spec.actor, spec.args, spec.static_payload, spec.options)
     if not spec.payload_factory:
         check_arguments(runtime.app, call)
-    definition = definer.define(spec, call, runtime.codec.encode(context.added(call, headers)))
+    definition = builder.define(spec, call, runtime.codec.encode(context.add_to(call, headers)))
     require_storable(definition)
     return definition
 

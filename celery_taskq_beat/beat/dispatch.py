@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from celery_taskq_beat.beat.claims import Claim
-from celery_taskq_beat.publisher import HeldUp, Published
+from celery_taskq_beat.publisher import PartialOutage, Published
 from celery_taskq_beat.publisher.outbox import Outbox
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.threads import in_background
@@ -29,7 +29,7 @@ class _PublishedBatch(NamedTuple):
 
     @property
     def stops_the_tick(self) -> bool:
-        return not isinstance(self.published.outage, HeldUp | None)
+        return not isinstance(self.published.outage, PartialOutage | None)
 
 
 class Dispatcher:

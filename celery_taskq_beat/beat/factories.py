@@ -192,7 +192,7 @@ class Factories:
 
     def _cut_short(self, invocation: _Invocation) -> None:
         self._awaited.remove(invocation)
-        if invocation.call.is_held_up_by_another():
+        if invocation.call.is_blocked_by_another():
             del self._invocations[invocation.plan.row.schedule_id]
             invocation.call.cancel()
             self._results.deferred.append(invocation.plan)

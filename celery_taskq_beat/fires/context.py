@@ -29,7 +29,7 @@ _caller: ContextVar[_Caller | None] = ContextVar("taskq_caller", default=None)
 
 
 @contextmanager
-def handed_over(runtime: Runtime) -> Iterator[None]:
+def captured(runtime: Runtime) -> Iterator[None]:
     """Reads the context now, for a call that runs on another thread and could not see it."""
     token = _caller.set(_Caller(runtime.app, current(runtime), _schema()))
     try:
@@ -79,7 +79,7 @@ def _has_tenants(app: Celery) -> bool:
     return isinstance(app, getattr(sys.modules.get(_TENANTS), "CeleryApp", ()))
 
 
-def added(call: Call, context: Mapping[str, Any]) -> Call:
+def add_to(call: Call, context: Mapping[str, Any]) -> Call:
     """Adds headers that the call lacks, and lists their names so that edits can keep them."""
     own = call.options.get("headers") or {}
     new = {name: value for name, value in context.items() if name not in own}
@@ -91,10 +91,10 @@ def added(call: Call, context: Mapping[str, Any]) -> Call:
     return call._replace(options={**call.options, "headers": headers})
 
 
-def kept(edited: Call, stored: Call) -> Call:
+def keep_from_stored(edited: Call, stored: Call) -> Call:
     """Copies the stored call's context to the edited one, whoever is editing."""
     headers = stored.options.get("headers") or {}
-    return added(
+    return add_to(
         edited, {name: headers[name] for name in headers.get(CONTEXT, ()) if name in headers}
     )
 
@@ -103,7 +103,7 @@ def default_to_public_tenant(app: Celery, call: Call) -> Call:
     """A call with no tenant runs in the public one, as from beat, whoever runs or resends it."""
     if not _has_tenants(app):
         return call
-    return added(call, {_SCHEMA: _tenant_tools().get_public_schema_name()})
+    return add_to(call, {_SCHEMA: _tenant_tools().get_public_schema_name()})
 
 
 def tenant_of(app: Celery, call: Call) -> AbstractContextManager[None]:

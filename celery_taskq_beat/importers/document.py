@@ -26,7 +26,12 @@ from celery_taskq_beat.rules import edits
 from celery_taskq_beat.rules.owed import due_at_of
 from celery_taskq_beat.rules.position import rezoned
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.schedules.spec import CronScheduleSpec, Definer, as_arguments, as_payload
+from celery_taskq_beat.schedules.spec import (
+    CronScheduleSpec,
+    DefinitionBuilder,
+    as_arguments,
+    as_payload,
+)
 from celery_taskq_beat.store.engine.bulk import CHUNK
 from celery_taskq_beat.timing.carry import read_carry
 from celery_taskq_beat.timing.parsing import read_when
@@ -149,7 +154,7 @@ class _Reader:
     def __init__(self, runtime: Runtime, exported_at: datetime, now: datetime) -> None:
         self.cargo = IncomingRows(exported_at=exported_at)
         self._runtime = runtime
-        self._definer = Definer(runtime)
+        self._builder = DefinitionBuilder(runtime)
         self._exported_at = exported_at
         self._now = now
         self._task_ids = fire_ids(now)
@@ -160,7 +165,7 @@ class _Reader:
         kind, expression = _timing(record)
         options = {name: record[name] for name in STORED_OPTIONS if name in record}
         spec = CronScheduleSpec(actor, 1 if kind == "local" else expression, **options)
-        definition = self._definer.define(spec, Call(actor, (), {}, {}), self._payload(record))
+        definition = self._builder.define(spec, Call(actor, (), {}, {}), self._payload(record))
         definition = definition._replace(kind=kind, expression=expression)
         standing = {
             name: read_value(name, record[name])

@@ -23,7 +23,7 @@ from celery_taskq_beat.rules.owed import timing_of
 from celery_taskq_beat.rules.retiming import INTERVALS
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.schedules.declarations import Declarations, declared_name, entries_of
-from celery_taskq_beat.schedules.spec import CronScheduleSpec, Definer
+from celery_taskq_beat.schedules.spec import CronScheduleSpec, DefinitionBuilder
 from celery_taskq_beat.store.engine.bulk import CHUNK
 from celery_taskq_beat.timing.slots import last_slot, next_slot
 
@@ -37,7 +37,7 @@ class Preparer:
         self._report = report
         self._now = now
         self._cargo = IncomingRows()
-        self._definer = Definer(runtime)
+        self._builder = DefinitionBuilder(runtime)
         self._task_ids = fire_ids(now)
         self._tags = (tag_of(report.source),)
         self._seen: set[Identity] = set()
@@ -126,7 +126,7 @@ class Preparer:
     def _definition(self, entry: PeerEntry, when: object) -> Definition:
         spec = self._spec(entry, when)
         call = self._call(spec)
-        definition = self._definer.define(spec, call, self._runtime.codec.encode(call))
+        definition = self._builder.define(spec, call, self._runtime.codec.encode(call))
         return definition._replace(kind="crontab") if entry.needs_both_days else definition
 
     def _own(self, entry: PeerEntry, definition: Definition) -> IncomingSchedule:

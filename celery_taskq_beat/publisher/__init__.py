@@ -11,6 +11,6 @@ sent in two steps, so that the step in which an error arises tells a bad message
 """
 
 from celery_taskq_beat.publisher.batch import Published, Publisher
-from celery_taskq_beat.publisher.failures import BrokerUnavailable, HeldUp
+from celery_taskq_beat.publisher.failures import BrokerUnavailable, PartialOutage
 
-__all__ = ["BrokerUnavailable", "HeldUp", "Published", "Publisher"]
+__all__ = ["BrokerUnavailable", "PartialOutage", "Published", "Publisher"]

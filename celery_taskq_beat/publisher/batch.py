@@ -21,8 +21,8 @@ from celery_taskq_beat.publisher.composer import Composer, SendWrapper, run_eage
 from celery_taskq_beat.publisher.connection import BrokerConnection
 from celery_taskq_beat.publisher.failures import (
     BrokerUnavailable,
-    HeldUp,
     OutageOrBug,
+    PartialOutage,
     RefusedByDisconnect,
     outage_of,
     reason_of,
@@ -73,9 +73,9 @@ class _Tally:
         except Suppressed as choice:
             self.suppressed.append((message, choice))
         except BrokerUnavailable as outage:
-            self.outage = HeldUp(*outage.args)
+            self.outage = PartialOutage(*outage.args)
         except OperationalError as error:  # an override has used a connection of its own
-            self.outage = HeldUp(*outage_of("The broker", error).args)
+            self.outage = PartialOutage(*outage_of("The broker", error).args)
         except Exception as error:
             self.refused.append((message, reason_of(error)))
         else:
@@ -157,7 +157,7 @@ class Publisher:
                 messages = self._send(messages, deadline, around, tally)
             if tally.failures.partial_outage:
                 raise tally.failures.partial_outage
-        except HeldUp as outage:
+        except PartialOutage as outage:
             tally.outage = outage
             self._connection.close()  # If the broker is down after all, the next `connect` says so.
         except BrokerUnavailable as outage:
@@ -228,7 +228,7 @@ class Publisher:
         try:
             earlier = store.begin(messages) if store else {}
         except StoreError as error:
-            tally.outage = HeldUp(*error.args)
+            tally.outage = PartialOutage(*error.args)
             tally.ready.update({message.fire.id: [] for message in messages})
             return
         overrides.progress.update(earlier)

@@ -11,7 +11,7 @@ from kombu.transport.virtual import NotEquivalentError
 from kombu.utils.json import dumps
 
 from celery_taskq_beat.model import BROKER_TIMEOUT
-from celery_taskq_beat.publisher.failures import HeldUp, malformed, outage_of, reason_of
+from celery_taskq_beat.publisher.failures import PartialOutage, malformed, outage_of, reason_of
 from celery_taskq_beat.rules.healing import Whereabouts
 
 TIMEOUT = BROKER_TIMEOUT.total_seconds()
@@ -51,10 +51,10 @@ class BatchFailures:
 
     # By `id`, each queue or exchange that could not be declared, and the refusal if there was one.
     undeclared: dict[int, tuple[Any, str | None]] = field(default_factory=dict)
-    partial_outage: HeldUp | None = None  # why a fire that was not refused has to wait
+    partial_outage: PartialOutage | None = None  # why a fire that was not refused has to wait
 
     def note_partial_outage(self, what: str, error: Exception) -> None:
-        self.partial_outage = HeldUp(*outage_of(what, error).args)
+        self.partial_outage = PartialOutage(*outage_of(what, error).args)
 
 
 class Broker:

@@ -21,7 +21,7 @@ class BrokerUnavailable(TaskqError):
     """The broker, or the result backend, takes nothing now. Trying again may help."""
 
 
-class HeldUp(BrokerUnavailable):
+class PartialOutage(BrokerUnavailable):
     """Something that only some messages need is down, such as a chord's result backend."""
 
 

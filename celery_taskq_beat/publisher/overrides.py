@@ -18,7 +18,7 @@ from celery_taskq_beat.model.headers import COPY, FIRE
 from celery_taskq_beat.publisher import task_locks
 from celery_taskq_beat.publisher.broker import BrokerMessage
 from celery_taskq_beat.publisher.composer import Composer, apply, options_of
-from celery_taskq_beat.publisher.failures import BrokerUnavailable, HeldUp, reason_of
+from celery_taskq_beat.publisher.failures import BrokerUnavailable, PartialOutage, reason_of
 from celery_taskq_beat.publisher.first_sends import FirstSend
 from celery_taskq_beat.publisher.recorder import Recorder
 
@@ -95,7 +95,7 @@ class Overrides:
             elif _is_among(error, _OUTAGES):
                 if _is_among(error, _LOCK_NOT_GRANTED) and not publishes:
                     self.progress[fire.id] = earlier
-                raise HeldUp(
+                raise PartialOutage(
                     f"The apply_async of {fire.actor!r} cannot reach a server: {reason_of(error)}"
                 ) from None
             raise

@@ -15,7 +15,7 @@ from celery_taskq_beat.reports.wording import counted, relative, schedule_label,
 from celery_taskq_beat.rules.admission import NO_RULES, Ledger
 from celery_taskq_beat.rules.owed import ON_TIME
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.schedules.reconciling import tenant_name
+from celery_taskq_beat.schedules.reconciling import app_name
 from celery_taskq_beat.store import actors, beats, blocking, clock_recovery, schema
 from celery_taskq_beat.store.clock_recovery import Correction
 from celery_taskq_beat.store.engine.link import Link
@@ -234,9 +234,9 @@ def problems(status: "Status") -> Iterator[str]:
 
 
 def warnings(status: "Status", runtime: Runtime) -> Iterator[str]:
-    if status.store.app not in (None, tenant_name(runtime.app)):
+    if status.store.app not in (None, app_name(runtime.app)):
         yield (
-            f"This store serves the app {status.store.app!r}, not {tenant_name(runtime.app)!r}. "
+            f"This store serves the app {status.store.app!r}, not {app_name(runtime.app)!r}. "
             "Check -A and taskq_url."
         )
     if status.now and (correction := status.clock_correction):

@@ -25,7 +25,7 @@ from celery_taskq_beat.schedules.registry import (
     declared_twice,
     get_registered_crons,
 )
-from celery_taskq_beat.schedules.spec import CronScheduleSpec, Definer, check_option_names
+from celery_taskq_beat.schedules.spec import CronScheduleSpec, DefinitionBuilder, check_option_names
 
 _CELERY_KEYS = ("task", "schedule", "kwargs", "relative", "last_run_at", "total_run_count", "app")
 # Our options that are also recognised among an entry's `apply_async` options. Those left out are
@@ -140,7 +140,7 @@ class Declarations:
         self.warnings: list[str] = []
         self.left_alone: dict[Identity, str] = {}  # with the stored digests
         self._runtime = runtime
-        self._definer = Definer(runtime)
+        self._builder = DefinitionBuilder(runtime)
         self._gather(added or {})
 
     def leave_alone(self, stored_digests: Mapping[Identity, str]) -> None:
@@ -196,7 +196,7 @@ class Declarations:
         if is_lazy and spec.payload_factory:
             raise InvalidInput("It has BeatLazyFunc arguments and a payload_factory. Keep one.")
         plain = codec.serialize(with_lazy_values(call, _placeholder) if is_lazy else call)
-        definition = self._definer.define(spec, call, plain)
+        definition = self._builder.define(spec, call, plain)
         if is_lazy:
             definition = definition._replace(payload_factory=LAZY_ARGUMENTS)
         digest = _digest(repr((*_digested(definition), spec.enabled, owner, codec.key_id)))

@@ -60,9 +60,9 @@ class FactoryCall:
     def failure(self, cause: str, kind: type[FactoryFailed] = FactoryFailed) -> FactoryFailed:
         return kind(f"The payload factory {self._row.payload_factory} {cause}")
 
-    def is_held_up_by_another(self) -> bool:
+    def is_blocked_by_another(self) -> bool:
         """Whether it is async, and another factory is blocking the loop that they share."""
-        return self._awaited is not None and self._awaited.is_held_up_by_another()
+        return self._awaited is not None and self._awaited.is_blocked_by_another()
 
     def cancel(self) -> None:
         """Only an async factory can be stopped."""
@@ -118,7 +118,7 @@ class _Awaited:
         except (SystemExit, KeyboardInterrupt) as error:  # These would stop the loop.
             raise RuntimeError(values.cause(error)) from None
 
-    def is_held_up_by_another(self) -> bool:
+    def is_blocked_by_another(self) -> bool:
         answered = threading.Event()
         self._loop.call_soon_threadsafe(answered.set)
         if self._loops.get(os.getpid()) is self._loop:

@@ -38,21 +38,21 @@ class Summary:
         self.warnings += changes.warnings
 
 
-def tenant_name(app: Celery) -> str:
+def app_name(app: Celery) -> str:
     return str(app.main or "")[:255]
 
 
 def require_own_store(tenancy: Tenancy, app: Celery) -> None:
     """Another app's beat would retire every schedule that this store's app declares."""
-    if tenancy.app not in (None, tenant_name(app)):
+    if tenancy.app not in (None, app_name(app)):
         raise StoreNotReady(
-            f"This store serves the Celery app {tenancy.app!r}, not {tenant_name(app)!r}. Give "
+            f"This store serves the Celery app {tenancy.app!r}, not {app_name(app)!r}. Give "
             "each app a store of its own, through taskq_url or taskq_schema. If the app was only "
             "renamed, stop its old beats and run `celery -A proj taskq sync --adopt`."
         )
 
 
-def leave_beats_own(link: Link, declarations: Declarations) -> None:
+def keep_beat_only_declarations(link: Link, declarations: Declarations) -> None:
     """Keeps what beat declared at its start. Other processes cannot see it, and would retire it."""
     declarations.leave_alone(
         {
@@ -110,5 +110,5 @@ def apply(
         schedules.save(link, [*changes.updated, *changes.retired, *changes.reverted])
         backfills.cancel(link, [row.id for row in changes.retired])
         summary.add(changes)
-    beats.write_tenancy(link, Tenancy(tenant_name(app), declarations.fingerprint))
+    beats.write_tenancy(link, Tenancy(app_name(app), declarations.fingerprint))
     return summary

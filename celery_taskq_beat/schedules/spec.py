@@ -149,7 +149,7 @@ def check_option_names(given: Iterable[str], also: Iterable[str] = ()) -> None:
             )
 
 
-class Definer:
+class DefinitionBuilder:
     """Looks up the app's zone, and each actor's rules, once for many specs."""
 
     def __init__(self, runtime: Runtime) -> None:

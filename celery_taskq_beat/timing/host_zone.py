@@ -6,6 +6,7 @@ from contextlib import suppress
 from datetime import timedelta, tzinfo
 from pathlib import Path
 
+from celery_taskq_beat import compat
 from celery_taskq_beat.errors import InvalidInput, quoted
 from celery_taskq_beat.timing.zones import POSIX_PREFIX, read_timezone
 
@@ -21,7 +22,7 @@ def name_of_app_zone(zone: object) -> str:
     try:
         return read_timezone(zone)
     except InvalidInput:
-        if file := getattr(zone, "_filename", None):  # dateutil's
+        if file := compat.file_of_dateutil_zone(zone):
             return _zone_of_file(Path(file))
         if isinstance(zone, tzinfo) and (offset := zone.utcoffset(None)) is not None:
             return _fixed_zone(offset)

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from celery._state import _task_stack
-
+from celery_taskq_beat import compat
 from celery_taskq_beat.model import Source, values
 from celery_taskq_beat.model.headers import FIRE, NAME, RUN_KEY, SCHEDULE_ID, SLOT, SOURCE
 from celery_taskq_beat.rules.attempts import attempt_of, bound_task
@@ -55,7 +54,7 @@ def _running() -> list[tuple[Any, Any]]:
     """Tasks with their requests, innermost first. A task called as a function is no new run."""
     return [
         (task, request)
-        for task in reversed(_task_stack.stack)
+        for task in reversed(compat.TASK_STACK.stack)
         for request in reversed(task.request_stack.stack)
         if not request.called_directly
     ]

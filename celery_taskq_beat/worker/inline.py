@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from celery import chord, group
-from celery.canvas import Signature, _chain
+from celery.canvas import Signature
 from celery.exceptions import NotRegistered
 from celery.result import allow_join_result
 from celery.signals import task_retry
 
+from celery_taskq_beat.compat import Chain
 from celery_taskq_beat.fires import canvas
 from celery_taskq_beat.model import Outgoing
 from celery_taskq_beat.model.headers import headers_of
@@ -47,7 +48,7 @@ def _run(guard: Guard, node: Signature, args: Sequence[Any], links: Mapping[str,
     """The part's result, or `_NO_RESULT`, which stops what follows it."""
     links = {**links, **{n: node.options[n] for n in ("link", "link_error") if n in node.options}}
     errbacks = {name: value for name, value in links.items() if name != "link"}
-    if isinstance(node, _chain):
+    if isinstance(node, Chain):
         result = None
         for position, step in enumerate(node.tasks, start=1):
             result = _run(guard, step, args, links if position == len(node.tasks) else errbacks)

@@ -19,7 +19,7 @@ from celery_taskq_beat import (
 )
 from celery_taskq_beat.beat.dispatch import BATCH
 from celery_taskq_beat.beat.tick import Beat
-from celery_taskq_beat.publisher import BrokerUnavailable, HeldUp, Published
+from celery_taskq_beat.publisher import BrokerUnavailable, PartialOutage, Published
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import tables
 from tests.support.manual import (
@@ -131,7 +131,7 @@ def test_a_broker_that_connects_but_takes_nothing_gets_one_batch(beat, start):
     assert broker.copies == [(first.task_id, 3), (second.task_id, 1)]
 
 
-@pytest.mark.parametrize("outage", [None, HeldUp("The result backend is down.")])
+@pytest.mark.parametrize("outage", [None, PartialOutage("The result backend is down.")])
 def test_a_message_that_is_left_out_holds_up_no_other(beat, start, outage):
     running, broker = start()
     broker.answer = lambda batch: Published(

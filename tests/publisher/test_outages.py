@@ -9,7 +9,7 @@ import redis
 from celery import chord, group
 from kombu.transport import memory
 
-from celery_taskq_beat.publisher import BrokerUnavailable, HeldUp, connection
+from celery_taskq_beat.publisher import BrokerUnavailable, PartialOutage, connection
 from tests.support.brokers import ScratchBroker
 from tests.support.marks import on_redis
 from tests.support.publishing import add_job, arrived, outgoing, publish, task_ids
@@ -270,8 +270,8 @@ def test_a_message_that_another_transport_keeps_failing_holds_up_no_other(publis
         put(channel, queue, message, **options)
 
     monkeypatch.setattr(memory.Channel, "_put", put_small)
-    assert not isinstance(publish(publisher, outgoing("x" * 999)).outage, HeldUp)
+    assert not isinstance(publish(publisher, outgoing("x" * 999)).outage, PartialOutage)
     small = outgoing(copy=3)
     result = publish(publisher, outgoing("x" * 999, copy=3), small)
-    assert (result.sent, result.refused, type(result.outage)) == ([small], [], HeldUp)
+    assert (result.sent, result.refused, type(result.outage)) == ([small], [], PartialOutage)
     works(publisher)

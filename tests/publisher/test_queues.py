@@ -14,7 +14,7 @@ from botocore.exceptions import ClientError
 from kombu import Exchange, Queue
 from kombu.transport import SQS
 
-from celery_taskq_beat.publisher import BrokerUnavailable, HeldUp
+from celery_taskq_beat.publisher import BrokerUnavailable, PartialOutage
 from tests.support.brokers import ScratchBroker
 from tests.support.marks import on_rabbitmq
 from tests.support.publishing import arrived, outgoing, publish, task_ids
@@ -45,7 +45,7 @@ def are_refused(publisher, queue, words):
 
 def are_held_up(publisher, queue):
     result, good = among_good_ones(publisher, [outgoing(queue=queue) for _ in range(3)])
-    assert (result.refused, type(result.outage)) == ([], HeldUp)
+    assert (result.refused, type(result.outage)) == ([], PartialOutage)
     assert f"queue {queue!r}" in str(result.outage)
     return good
 
