@@ -15,7 +15,7 @@ from celery_taskq_beat.fires.admission import policy_of
 from celery_taskq_beat.fires.calls import app_of, call_of, check_arguments, name_of, task_named
 from celery_taskq_beat.model import Call, Holder, values
 from celery_taskq_beat.model.ids import fire_ids
-from celery_taskq_beat.model.rows import OnceRow
+from celery_taskq_beat.model.rows import OneOffRow
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.schedules.spec import as_arguments, as_payload
 from celery_taskq_beat.store import keys
@@ -151,7 +151,7 @@ def _store(runtime: Runtime, one_offs: Sequence[OneOff], connection: Any) -> lis
 
 def row_of(
     runtime: Runtime, one_off: OneOff, new_id: str, now: datetime | None, headers: Mapping[str, Any]
-) -> OnceRow:
+) -> OneOffRow:
     """`now` is needed only for `run_in`. `headers` are those of the caller's context."""
     if (one_off.run_at is None) == (one_off.run_in is None):
         raise InvalidInput("Give either run_at, an instant, or run_in, a duration.")
@@ -161,7 +161,7 @@ def row_of(
     else:
         run_at = values.instant("run_at", one_off.run_at)
     call = context.add_to(_call(runtime.app, one_off), headers)
-    return OnceRow(
+    return OneOffRow(
         new_id if one_off.run_key is None else values.key("run_key", one_off.run_key),
         call.actor,
         run_at,
@@ -222,12 +222,12 @@ def _parameters(task: Any) -> dict[str, float]:
     }
 
 
-def _entry(row: OnceRow, replaced: bool = False, was_existing: bool = False) -> ScheduledEntry:
+def _entry(row: OneOffRow, replaced: bool = False, was_existing: bool = False) -> ScheduledEntry:
     return ScheduledEntry(
         row.run_key, row.actor, row.run_at, row.task_id, row.idempotency_key, row.identity_key,
         row.tags, row.error, replaced, was_existing,
     )  # fmt: skip
 
 
-def _skipped(row: OnceRow, holder: Holder) -> ScheduledEntry:
+def _skipped(row: OneOffRow, holder: Holder) -> ScheduledEntry:
     return _entry(row._replace(task_id=holder.task_id), was_existing=True)

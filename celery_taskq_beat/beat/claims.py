@@ -10,7 +10,7 @@ from celery_taskq_beat.fires.admission import open_ledger, policy_of
 from celery_taskq_beat.model import Call, Outgoing, Policy, values
 from celery_taskq_beat.model.events import Activity, about_fire, about_schedule
 from celery_taskq_beat.model.ids import fire_ids
-from celery_taskq_beat.model.rows import OnceRow, ScheduleRow
+from celery_taskq_beat.model.rows import OneOffRow, ScheduleRow
 from celery_taskq_beat.rules.admission import Earlier, Ledger
 from celery_taskq_beat.rules.claims import OneOffDecisions, Patience, Plan, SlotDecisions
 from celery_taskq_beat.rules.healing import counted_from
@@ -104,7 +104,7 @@ class Claimer:
         ]
         return claim
 
-    def one_offs(self, rows: Sequence[OnceRow]) -> Claim:
+    def one_offs(self, rows: Sequence[OneOffRow]) -> Claim:
         policies, broken = self._policies({row.actor for row in rows})
         calls = [broken.get(row.actor) or self._decoded(row.actor, row.payload) for row in rows]
         claim = Claim()

@@ -21,7 +21,7 @@ from celery_taskq_beat.importers.records import (
 from celery_taskq_beat.model import Call, DisabledBy, Holder, Kind, Owner, values
 from celery_taskq_beat.model.ids import fire_ids
 from celery_taskq_beat.model.options import STORED_OPTIONS
-from celery_taskq_beat.model.rows import Definition, OnceRow, ScheduleRow
+from celery_taskq_beat.model.rows import Definition, OneOffRow, ScheduleRow
 from celery_taskq_beat.rules import edits
 from celery_taskq_beat.rules.owed import due_at_of
 from celery_taskq_beat.rules.position import rezoned
@@ -75,7 +75,9 @@ _STANDING: dict[str, Callable[[str, Any], Any]] = {
 }
 _ARGUMENTS = ("args", "kwargs", "options", "payload")
 SCHEDULE_FIELDS = (*(name for name in Definition._fields if name != "payload"), *_STANDING)
-ONE_OFF_FIELDS = tuple(name for name in OnceRow._fields if name not in ("payload", "version", "id"))
+ONE_OFF_FIELDS = tuple(
+    name for name in OneOffRow._fields if name not in ("payload", "version", "id")
+)
 # Each section's item, the fields that a record must have, and those that it may have.
 _SECTIONS: dict[str, tuple[Item, tuple[str, ...], tuple[str, ...]]] = {
     "schedules": ("schedule", ("actor", "expression"), (*SCHEDULE_FIELDS, *_ARGUMENTS)),
@@ -193,7 +195,7 @@ class _Reader:
         run_at = values.instant("run_at", record["run_at"])
         error = values.optional(partial(values.text, limit=8000), "error", record.get("error"))
         retry_at = values.instant("due_at", record.get("due_at") or run_at) if error else run_at
-        row = OnceRow(
+        row = OneOffRow(
             values.key("run_key", record["run_key"]),
             name_of(record["actor"]),
             run_at,

@@ -14,7 +14,7 @@ from celery_taskq_beat.codec import Codec
 from celery_taskq_beat.errors import TaskqError
 from celery_taskq_beat.importers.document import FORMAT, ONE_OFF_FIELDS, SCHEDULE_FIELDS, VERSION
 from celery_taskq_beat.model import Call
-from celery_taskq_beat.model.rows import OnceRow, ScheduleRow
+from celery_taskq_beat.model.rows import OneOffRow, ScheduleRow
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import actors, schedules, transfer
 
@@ -78,7 +78,7 @@ def export(
     return exported
 
 
-def _arguments(codec: Codec, row: ScheduleRow | OnceRow, decrypt: bool) -> dict[str, Any]:
+def _arguments(codec: Codec, row: ScheduleRow | OneOffRow, decrypt: bool) -> dict[str, Any]:
     """Plain JSON where that loses nothing, else the stored bytes."""
     if codec.key_id and not decrypt:
         return _opaque(codec.reseal(row.payload) or row.payload)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from celery_taskq_beat.importers.records import ImportResult, IncomingSchedule
 from celery_taskq_beat.model import Holder
-from celery_taskq_beat.model.rows import OnceRow, ScheduleRow
+from celery_taskq_beat.model.rows import OneOffRow, ScheduleRow
 from celery_taskq_beat.rules import edits
 from celery_taskq_beat.rules.position import rule_of
 from celery_taskq_beat.rules.retiming import INTERVALS
@@ -125,19 +125,19 @@ def _past_other_copy(row: ScheduleRow, other: ScheduleRow, now: datetime) -> Sch
     return edits.past(row, passed, now)
 
 
-def receipt_of(row: OnceRow) -> str:
+def receipt_of(row: OneOffRow) -> str:
     named = repr((row.run_key, row.actor, row.run_at.isoformat()))
     return RECEIPT + blake2b(named.encode(), digest_size=16).hexdigest()
 
 
-def was_imported(pending: OnceRow, receipts: Mapping[str, Holder]) -> bool:
+def was_imported(pending: OneOffRow, receipts: Mapping[str, Holder]) -> bool:
     """Whether an import stored it, and nobody has replaced it since."""
     receipt = receipts.get(receipt_of(pending))
     return receipt is not None and receipt.task_id == pending.task_id
 
 
 def one_off_outcome(
-    new: OnceRow, pending: OnceRow | None, receipts: Mapping[str, Holder], has_fired: bool
+    new: OneOffRow, pending: OneOffRow | None, receipts: Mapping[str, Holder], has_fired: bool
 ) -> tuple[ImportResult, str]:
     """What an import does with a one-off, and why. It writes only `created` and `updated` ones."""
     came_before = has_fired or receipt_of(new) in receipts

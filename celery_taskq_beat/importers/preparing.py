@@ -17,7 +17,7 @@ from celery_taskq_beat.importers.records import (
 )
 from celery_taskq_beat.model import Call, values
 from celery_taskq_beat.model.ids import fire_ids
-from celery_taskq_beat.model.rows import Definition, Identity, OnceRow, ScheduleRow
+from celery_taskq_beat.model.rows import Definition, Identity, OneOffRow, ScheduleRow
 from celery_taskq_beat.rules import edits, reconcile
 from celery_taskq_beat.rules.owed import timing_of
 from celery_taskq_beat.rules.retiming import INTERVALS
@@ -99,7 +99,7 @@ class Preparer:
         elif entry.enabled:
             call = self._call(self._spec(entry, _ANY_INTERVAL))
             self._cargo.one_offs.append(
-                OnceRow(
+                OneOffRow(
                     values.key("name", entry.name), call.actor, run_at, run_at,
                     next(self._task_ids), None, None, self._tags, self._runtime.codec.encode(call),
                 )

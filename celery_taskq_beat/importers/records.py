@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from celery_taskq_beat.errors import InvalidInput, nearest, quoted
 from celery_taskq_beat.model import Holder, values
-from celery_taskq_beat.model.rows import OnceRow, ScheduleRow
+from celery_taskq_beat.model.rows import OneOffRow, ScheduleRow
 
 MAX_FILE_SIZE = 2**30
 _MOST_HINTS = 20
@@ -105,7 +105,7 @@ class IncomingRows:
     """Everything that an import may write."""
 
     schedules: list[IncomingSchedule] = field(default_factory=list)
-    one_offs: list[OnceRow] = field(default_factory=list)
+    one_offs: list[OneOffRow] = field(default_factory=list)
     withdrawn: list[str] = field(default_factory=list)  # run keys that must no longer fire
     caps: dict[str, int] = field(default_factory=dict)
     keys: dict[str, Holder] = field(default_factory=dict)

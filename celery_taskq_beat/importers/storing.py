@@ -17,14 +17,14 @@ from celery_taskq_beat.importers.records import (
 )
 from celery_taskq_beat.model import Holder
 from celery_taskq_beat.model.ids import fire_ids
-from celery_taskq_beat.model.rows import Identity, OnceRow, ScheduleRow
+from celery_taskq_beat.model.rows import Identity, OneOffRow, ScheduleRow
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import actors, keys, schedules, transfer
 from celery_taskq_beat.store import one_offs as pending_one_offs
 from celery_taskq_beat.store.engine.bulk import chunks
 from celery_taskq_beat.store.engine.link import Link
 
-Row = TypeVar("Row", ScheduleRow, OnceRow)
+Row = TypeVar("Row", ScheduleRow, OneOffRow)
 
 _IN_CODE = "The code declares it. Its last run, and any disable, are carried over."
 _STALE = "An earlier import made it, and this source does not have it. Delete it if it is unwanted."
@@ -129,7 +129,7 @@ class Storer:
         is_older = exported_at and since and since <= exported_at
         return self._now - self._runtime.settings.history_retention if is_older else None
 
-    def _store_one_offs(self, rows: Sequence[OnceRow], forgotten_before: datetime | None) -> None:
+    def _store_one_offs(self, rows: Sequence[OneOffRow], forgotten_before: datetime | None) -> None:
         run_keys = [row.run_key for row in rows]
         pending = transfer.pending_one_offs(self._link, run_keys, lock=self._writes)
         fired = transfer.fired_one_offs(self._link, run_keys)
@@ -166,7 +166,7 @@ class Storer:
             held = map(merging.receipt_of, imported)
             keys.release(self._link, [(key, receipts[key].fire_id) for key in held])
 
-    def _receipts(self, rows: Iterable[OnceRow]) -> dict[str, Holder]:
+    def _receipts(self, rows: Iterable[OneOffRow]) -> dict[str, Holder]:
         return keys.holders(self._link, list({merging.receipt_of(row) for row in rows}))
 
     def _store_keys(self, holders: dict[str, Holder]) -> None:

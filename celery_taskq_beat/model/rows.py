@@ -139,7 +139,7 @@ class Progress(NamedTuple):
     disabled_by: DisabledBy | None = None
 
 
-class OnceRow(NamedTuple):
+class OneOffRow(NamedTuple):
     run_key: str
     actor: str
     run_at: datetime

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.model import Call, Holder, NewFire, Skip, SkipReason, Source
 from celery_taskq_beat.model.events import Event, EventName, about_fire, about_schedule
-from celery_taskq_beat.model.rows import LAZY_ARGUMENTS, OnceRow, Progress, ScheduleRow
+from celery_taskq_beat.model.rows import LAZY_ARGUMENTS, OneOffRow, Progress, ScheduleRow
 from celery_taskq_beat.rules.admission import Ledger
 from celery_taskq_beat.rules.owed import Owed, due_at_of, timing_of
 from celery_taskq_beat.rules.position import bookmark, bookmark_after_claim
@@ -259,7 +259,7 @@ class OneOffDecisions:
         self._retry_at = now + retry_delay
         self._taken_keys = taken_keys
 
-    def decide(self, row: OnceRow, call: Call | str) -> None:
+    def decide(self, row: OneOffRow, call: Call | str) -> None:
         """`call` is the decoded call, or the reason why it could not be decoded."""
         ledger, actor = self._ledger, row.actor
         fire = NewFire(

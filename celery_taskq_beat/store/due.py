@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from sqlalchemy import Executable, Select, Table, and_, bindparam, null, or_, select
 
 from celery_taskq_beat.model import SEND_LEASE
-from celery_taskq_beat.model.rows import OnceRow, Progress, ScheduleRow
+from celery_taskq_beat.model.rows import OneOffRow, Progress, ScheduleRow
 from celery_taskq_beat.store import quarantine
 from celery_taskq_beat.store.blocking import has_blocking_fire
 from celery_taskq_beat.store.engine.bulk import update_rows
@@ -105,7 +105,7 @@ def page(
             raise
         found = link.execute(statement, bound).all()
     if kind.queue == "once":
-        rows: list[Any] = with_heavy_payloads(link, once, list(map(OnceRow._make, found)))
+        rows: list[Any] = with_heavy_payloads(link, once, list(map(OneOffRow._make, found)))
     else:
         due = list(map(ScheduleRow._make, found))
         rows = with_heavy_payloads(link, schedules, due, key="schedule_id")
@@ -118,7 +118,7 @@ def _page(
     table = _TABLES[kind.queue]
     if table is once:
         query = select(
-            *(light_payload(once) if n == "payload" else once.c[n] for n in OnceRow._fields)
+            *(light_payload(once) if n == "payload" else once.c[n] for n in OneOffRow._fields)
         )
     else:
         query = _slots(link, table, kind.with_factory, pending_timeout)

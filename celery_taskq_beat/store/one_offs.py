@@ -7,20 +7,20 @@ from typing import Any
 
 from sqlalchemy import Executable, Insert, Integer, bindparam, literal_column, null, select
 
-from celery_taskq_beat.model.rows import OnceRow
+from celery_taskq_beat.model.rows import OneOffRow
 from celery_taskq_beat.store.engine.bulk import CHUNK, insert_rows, update_rows
 from celery_taskq_beat.store.engine.dialects import by_index
 from celery_taskq_beat.store.engine.link import Link
 from celery_taskq_beat.store.engine.queries import delete_among, has_tag, page_after, rows_among
 from celery_taskq_beat.store.tables import once
 
-_REPLACED = tuple(name for name in OnceRow._fields if name not in ("id", "run_key"))
+_REPLACED = tuple(name for name in OneOffRow._fields if name not in ("id", "run_key"))
 _WRITTEN = ("run_key", *_REPLACED)
 _written = attrgetter(*_WRITTEN)
 _ONE = literal_column("1", Integer)  # PyMySQL takes no parameter after the rows of a bulk insert.
 
 
-def put(link: Link, rows: Sequence[OnceRow]) -> set[str]:
+def put(link: Link, rows: Sequence[OneOffRow]) -> set[str]:
     """Stores entries with distinct run keys, and gives the keys that replaced one.
 
     A single entry takes a single statement, so it needs no transaction.
@@ -86,7 +86,7 @@ def postpone(link: Link, waits: Sequence[tuple[int, datetime, str]]) -> None:
 
 def page(
     link: Link,
-    after: OnceRow | None,
+    after: OneOffRow | None,
     *,
     before: datetime | None = None,
     since: datetime | None = None,
@@ -95,14 +95,16 @@ def page(
     tag: str | None = None,
     with_payload: bool = False,
     limit: int = CHUNK,
-) -> list[OnceRow]:
+) -> list[OneOffRow]:
     """The next entries in order of time."""
     conditions: list[Any] = [once.c.run_at < before] if before else []
     conditions += [once.c.run_at >= since] if since else []
     conditions += [once.c.actor == actor] if actor is not None else []
     conditions += [once.c.run_key == run_key] if run_key is not None else []
     conditions += [has_tag(once, tag)] if tag is not None else []
-    columns = [once.c[n] if with_payload or n != "payload" else null() for n in OnceRow._fields]
+    columns = [once.c[n] if with_payload or n != "payload" else null() for n in OneOffRow._fields]
     query = select(*columns).where(*conditions).limit(limit)
     position = (after.run_at, after.id) if after else None
-    return [OnceRow(*row) for row in page_after(link, query, (once.c.run_at, once.c.id), position)]
+    return [
+        OneOffRow(*row) for row in page_after(link, query, (once.c.run_at, once.c.id), position)
+    ]

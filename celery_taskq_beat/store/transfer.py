@@ -6,7 +6,7 @@ from datetime import datetime
 from sqlalchemy import Executable, Insert, func, select
 
 from celery_taskq_beat.model import Holder
-from celery_taskq_beat.model.rows import Identity, OnceRow, ScheduleRow
+from celery_taskq_beat.model.rows import Identity, OneOffRow, ScheduleRow
 from celery_taskq_beat.store import schedules, tables
 from celery_taskq_beat.store.engine.bulk import CHUNK, insert_rows, update_rows
 from celery_taskq_beat.store.engine.link import Link
@@ -44,12 +44,12 @@ def _latest_slots(link: Link) -> Executable:
     )
 
 
-def pending_one_offs(link: Link, run_keys: Sequence[str], *, lock: bool) -> dict[str, OnceRow]:
-    return {row.run_key: OnceRow(*row) for row in rows_among(link, _pending, run_keys, lock)}
+def pending_one_offs(link: Link, run_keys: Sequence[str], *, lock: bool) -> dict[str, OneOffRow]:
+    return {row.run_key: OneOffRow(*row) for row in rows_among(link, _pending, run_keys, lock)}
 
 
 def _pending(link: Link, lock: bool) -> Executable:
-    query = select(*once.c[OnceRow._fields]).where(link.dialect.among(once.c.run_key, "keys"))
+    query = select(*once.c[OneOffRow._fields]).where(link.dialect.among(once.c.run_key, "keys"))
     return query.with_for_update() if lock else query
 
 
@@ -62,12 +62,12 @@ def _fired(link: Link) -> Executable:
     return select(fires.c.run_key, fires.c.slot).where(link.dialect.among(fires.c.run_key, "keys"))
 
 
-def one_offs_page(link: Link, after: OnceRow | None) -> list[OnceRow]:
+def one_offs_page(link: Link, after: OneOffRow | None) -> list[OneOffRow]:
     """In order of run key, which a move does not change, so each comes exactly once."""
-    columns = (light_payload(once) if n == "payload" else once.c[n] for n in OnceRow._fields)
+    columns = (light_payload(once) if n == "payload" else once.c[n] for n in OneOffRow._fields)
     query = select(*columns).where(once.c.run_key > (after.run_key if after else ""))
     rows = link.execute(query.order_by(once.c.run_key).limit(CHUNK))
-    return with_heavy_payloads(link, once, [OnceRow(*row) for row in rows])
+    return with_heavy_payloads(link, once, [OneOffRow(*row) for row in rows])
 
 
 def keys_page(link: Link, after: tuple[str, Holder] | None) -> list[tuple[str, Holder]]:
