@@ -23,7 +23,7 @@ class Declaration(NamedTuple):
     is_keyed: bool = False  # a `beat_schedule` entry, whose name alone tells it from the others
 
 
-class LiveBeat(Protocol):
+class RolloutMember(Protocol):
     @property
     def fingerprint(self) -> str: ...
 
@@ -44,7 +44,7 @@ class Changes:
     warnings: list[str] = field(default_factory=list)
 
 
-def ruling_fingerprint(live: Iterable[LiveBeat]) -> str | None:
+def ruling_fingerprint(live: Iterable[RolloutMember]) -> str | None:
     youngest = max(live, key=lambda beat: beat.youth, default=None)
     return youngest.fingerprint if youngest else None
 

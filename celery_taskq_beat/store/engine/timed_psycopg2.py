@@ -65,7 +65,7 @@ class _Cursor(extensions.cursor):
         self._total = total
 
 
-class _Connection(extensions.connection):
+class _TimedConnection(extensions.connection):
     timeout: float
 
     def wait(self, seconds: float) -> None:
@@ -100,14 +100,18 @@ def _selector() -> selectors.BaseSelector:
     return kind()
 
 
-def _connect(timeout: float, arguments: Any, given: dict[str, Any]) -> _Connection:
-    given = given | {"connection_factory": _Connection, "cursor_factory": _Cursor, "async_": True}
+def _connect(timeout: float, arguments: Any, given: dict[str, Any]) -> _TimedConnection:
+    given = given | {
+        "connection_factory": _TimedConnection,
+        "cursor_factory": _Cursor,
+        "async_": True,
+    }
     # In this mode libpq ignores connect_timeout, so it would never give up on a silent host.
     seconds = float(given["connect_timeout"]) or timeout
     failures = []
     for address in _addresses(given):
         try:
-            connection: _Connection = psycopg2.connect(*arguments, **given | address)
+            connection: _TimedConnection = psycopg2.connect(*arguments, **given | address)
             connection.timeout = timeout
             connection.wait(seconds)
             extensions.register_type(_INSTANTS, connection)
