@@ -23,10 +23,6 @@ Chain: Any = canvas._chain
 # The tasks that this thread is running, innermost on top.
 TASK_STACK: Any = _state._task_stack
 
-# kombu's live tables: encoders by serializer name, and decoders by content type.
-ENCODERS: Mapping[str, Any] = serialization.registry._encoders
-DECODERS: Mapping[str, Any] = serialization.registry._decoders
-
 
 def current_app() -> celery.Celery:
     """The app itself. `celery.current_app` is a proxy, which differs from thread to thread."""
@@ -69,9 +65,18 @@ def model_dumper(task: celery.Task | None) -> Callable[[Any, Any], tuple[Any, An
     return getattr(task, "_dump_pydantic_arguments", None)
 
 
+def encoder_of(serializer: str) -> Any:
+    """Its content type, content encoding and function."""
+    return serialization.registry._encoders[serializer]
+
+
+def decoder_of(content_type: str) -> Any:
+    return serialization.registry._decoders[content_type]
+
+
 def unsigned_serializer(serializer: Any) -> Any:
     """For `auth`, the serializer whose output it signs. Any other is returned as it is."""
-    if serializer == "auth" and (signer := ENCODERS.get("auth")):
+    if serializer == "auth" and (signer := serialization.registry._encoders.get("auth")):
         return getattr(getattr(signer.encoder, "__self__", None), "_serializer", serializer)
     return serializer
 

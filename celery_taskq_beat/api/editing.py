@@ -11,7 +11,8 @@ from celery_taskq_beat.model.options import STORED_OPTIONS
 from celery_taskq_beat.model.rows import LAZY_ARGUMENTS, Definition, ScheduleRow
 from celery_taskq_beat.rules.reconcile import needs_new_beats
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.schedules.spec import CronScheduleSpec, DefinitionBuilder, check_option_names
+from celery_taskq_beat.schedules.definitions import DefinitionBuilder
+from celery_taskq_beat.schedules.spec import CronScheduleSpec, check_option_names
 from celery_taskq_beat.store import beats
 from celery_taskq_beat.store.engine.link import Link
 

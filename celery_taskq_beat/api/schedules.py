@@ -16,7 +16,8 @@ from celery_taskq_beat.model.rows import Definition, Identity, ScheduleRow
 from celery_taskq_beat.rules import edits
 from celery_taskq_beat.rules.owed import timing_of
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.schedules.spec import CronScheduleSpec, DefinitionBuilder
+from celery_taskq_beat.schedules.definitions import DefinitionBuilder
+from celery_taskq_beat.schedules.spec import CronScheduleSpec
 from celery_taskq_beat.store import schedules
 from celery_taskq_beat.store.engine.bulk import chunks
 from celery_taskq_beat.store.engine.link import Link

@@ -205,7 +205,7 @@ def _too_deep(call: Call) -> InvalidInput:
 
 def _write(value: object, serializer: str) -> bytes:
     """Raises unless the value can also be read back."""
-    content_type, _, encode = compat.ENCODERS[serializer]
+    content_type, _, encode = compat.encoder_of(serializer)
     written = (_write_json if encode is kombu_json.dumps else encode)(value)
     body = written.encode() if isinstance(written, str) else bytes(written)
     if content_type != JSON or b'"__type__"' in body:
@@ -214,7 +214,7 @@ def _write(value: object, serializer: str) -> bytes:
 
 
 def _read(body: bytes, content_type: str) -> Any:
-    if compat.DECODERS[content_type] is kombu_json.loads:
+    if compat.decoder_of(content_type) is kombu_json.loads:
         return _read_json(body.decode())[0]
     return serialization.loads(body, content_type, "binary", force=True)
 

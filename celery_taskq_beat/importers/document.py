@@ -26,9 +26,9 @@ from celery_taskq_beat.rules import edits
 from celery_taskq_beat.rules.owed import due_at_of
 from celery_taskq_beat.rules.position import rezoned
 from celery_taskq_beat.runtime import Runtime
+from celery_taskq_beat.schedules.definitions import DefinitionBuilder
 from celery_taskq_beat.schedules.spec import (
     CronScheduleSpec,
-    DefinitionBuilder,
     as_arguments,
     as_payload,
 )

@@ -23,7 +23,8 @@ from celery_taskq_beat.rules.owed import timing_of
 from celery_taskq_beat.rules.retiming import INTERVALS
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.schedules.declarations import Declarations, declared_name, entries_of
-from celery_taskq_beat.schedules.spec import CronScheduleSpec, DefinitionBuilder
+from celery_taskq_beat.schedules.definitions import DefinitionBuilder
+from celery_taskq_beat.schedules.spec import CronScheduleSpec
 from celery_taskq_beat.store.engine.bulk import CHUNK
 from celery_taskq_beat.timing.slots import last_slot, next_slot
 

@@ -20,12 +20,13 @@ from celery_taskq_beat.model.options import OPTIONS, STORED_OPTIONS
 from celery_taskq_beat.model.rows import LAZY_ARGUMENTS, Definition, Identity
 from celery_taskq_beat.rules.reconcile import Declaration
 from celery_taskq_beat.runtime import Runtime
+from celery_taskq_beat.schedules.definitions import DefinitionBuilder
 from celery_taskq_beat.schedules.registry import (
     came_after_start,
     declared_twice,
     get_registered_crons,
 )
-from celery_taskq_beat.schedules.spec import CronScheduleSpec, DefinitionBuilder, check_option_names
+from celery_taskq_beat.schedules.spec import CronScheduleSpec, check_option_names
 
 _CELERY_KEYS = ("task", "schedule", "kwargs", "relative", "last_run_at", "total_run_count", "app")
 # Our options that are also recognised among an entry's `apply_async` options. Those left out are

@@ -1,4 +1,4 @@
-"""A schedule as users describe it, checked and turned into the definition that is stored."""
+"""A schedule as users describe it, checked and tidied. It imports nothing of the store."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,20 +7,16 @@ from functools import partial
 from typing import Any, Self
 
 from celery_taskq_beat.errors import InvalidInput, nearest, quoted
-from celery_taskq_beat.fires.admission import policy_of
-from celery_taskq_beat.model import Call, Kind, values
+from celery_taskq_beat.model import Kind, values
 from celery_taskq_beat.model.options import (
     OPTIONS,
-    STORED_OPTIONS,
     Input,
     Option,
     OtherOptions,
     StoredOptions,
 )
-from celery_taskq_beat.model.rows import Definition
-from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.timing.exclusions import parse_exclusion
-from celery_taskq_beat.timing.parsing import app_timezone, read_exclude, read_timezone, read_when
+from celery_taskq_beat.timing.parsing import read_exclude, read_timezone, read_when
 
 _RENAMED = {"kwargs": "static_payload", "tz": "timezone", "factory": "payload_factory"}
 _NEEDS_STORED_TIMING = [name for name, option in OPTIONS.items() if option.needs_stored_timing]
@@ -147,27 +143,3 @@ def check_option_names(given: Iterable[str], also: Iterable[str] = ()) -> None:
                 f"The schedule option {quoted(name)} is unknown."
                 f"{hint or ' Options for apply_async go inside options={...}.'}"
             )
-
-
-class DefinitionBuilder:
-    """Looks up the app's zone, and each actor's rules, once for many specs."""
-
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-        self._timezone: str | None = None
-        self._checked: set[str] = set()
-
-    def define(self, spec: CronScheduleSpec, call: Call, payload: bytes) -> Definition:
-        if call.actor not in self._checked:
-            policy_of(self._runtime.app, call.actor)
-            self._checked.add(call.actor)
-        if spec.overlap != "allow":
-            self._runtime.require_shared(f"overlap={spec.overlap!r}")
-        if not (spec.timezone or self._timezone):
-            self._timezone = app_timezone(self._runtime.app)
-        given = vars(spec)
-        stored = {name: option.stored(given[name]) for name, option in STORED_OPTIONS.items()}
-        stored["timezone"] = spec.timezone or self._timezone or "UTC"
-        return Definition(
-            actor=call.actor, kind=spec.kind, expression=spec.expression, payload=payload, **stored
-        )
