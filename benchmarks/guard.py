@@ -78,15 +78,21 @@ class Bench:
         return cost
 
     def _cost(self, count, send):
-        """Microseconds for each task: on the clock, and of the main process's CPU."""
+        """Microseconds for each task: on the clock, and of CPU in the main process and the pool."""
         marks, process = len(self.project.runs()), psutil.Process(self.worker.pid)
         self.worker.freeze()
         send()
         self.app.send_task("note")
-        began, cpu = time.time(), sum(process.cpu_times()[:2])
+        before = _clocks(process)
         self.worker.thaw()
         ended = self.project.wait_for_runs(marks + 1, timeout=600)[-1].at
-        return (ended - began) * 1e6 / count, (sum(process.cpu_times()[:2]) - cpu) * 1e6 / count
+        after = ended, *_clocks(process)[1:]
+        return [(late - early) * 1e6 / count for early, late in zip(before, after, strict=True)]
+
+
+def _clocks(worker):
+    pool = sum(sum(child.cpu_times()[:2]) for child in worker.children())
+    return time.time(), sum(worker.cpu_times()[:2]), pool
 
 
 def measure(options):
@@ -112,7 +118,8 @@ def measure(options):
         floor = 0.7 if name in ("prefork-2", "prefork-4") else None
         yield Figure(f"{name}: rate, fires / plain", median(ratios), "x", at_least=floor, note=note)
         plain, fires = (median(each[kind][1] for each in rounds) for kind in (0, 1))
-        note = f"{plain:.0f} us against {fires:.0f} us"
+        in_pool = (f"{median(each[kind][2] for each in rounds):.0f} us" for kind in (0, 1))
+        note = f"{plain:.0f} us against {fires:.0f} us; in the pool, {' against '.join(in_pool)}"
         yield Figure(f"{name}: main process's CPU, plain / fires", plain / fires, "x", note=note)
 
 

@@ -54,14 +54,16 @@ class Attempt(NamedTuple):
     is_wary: bool = False  # it may not take over from a worker that has fallen silent
     may_restart: bool = True  # after a run that was cut off. Only `acks_late` asks for that.
 
-    def anew(self, route: str | None = None) -> "Attempt":
+    def anew(
+        self, route: str | None = None, *, is_wary: bool = False, may_restart: bool = True
+    ) -> "Attempt":
         """For another claim. A `route` stands for one of the queues that an exchange feeds.
 
         It is kept in the token, with the turn, so that the store knows them of the latest claim.
         """
         route = route or route_in(self.token)[0]
         token = f"{route}.{self.turn}.{_unique()[:14]}" if route else _unique()
-        return Attempt(self.fire_id, self.copy, self.turn, token, self.member)
+        return Attempt(self.fire_id, self.copy, self.turn, token, self.member, is_wary, may_restart)
 
     def aside(self, seed: object) -> "Attempt":
         """The same delivery on a row of its own, which equal seeds share."""
@@ -79,7 +81,7 @@ class Outcome(NamedTuple):
     finished_at: datetime | None = None
 
 
-class Entry(NamedTuple):
+class Submission(NamedTuple):
     """What a worker brings to the store: an attempt's outcome, or with none, its claim."""
 
     attempt: Attempt

@@ -9,6 +9,7 @@ from celery_taskq_beat.rules.healing import Consumer
 from celery_taskq_beat.store.engine.bulk import chunks
 from celery_taskq_beat.store.engine.dialects import by_index
 from celery_taskq_beat.store.engine.link import Link
+from celery_taskq_beat.store.engine.queries import rows_among
 from celery_taskq_beat.store.tables import consumers, fires
 
 _KEPT = timedelta(days=1)
@@ -31,10 +32,20 @@ def forget_old(link: Link, now: datetime) -> None:
     link.execute(consumers.delete().where(consumers.c.seen_at < now - _KEPT))
 
 
-def note_held(link: Link, consumer_id: str, held: Collection[str], let_go: Collection[str]) -> None:
+def note_held(
+    link: Link, consumer_id: str, held: Collection[str], let_go: Collection[str]
+) -> set[str]:
+    """Returns the fires that it has dealt with. Waiting for a locked one would hold up claims."""
+    free = {row.id for row in rows_among(link, _unlocked, sorted({*held, *let_go}))}
     for fire_ids, is_held in ((held, True), (let_go, False)):
-        for part in chunks(sorted(fire_ids)):
+        for part in chunks(sorted(free.intersection(fire_ids))):
             link.execute(link.prepared(_note, is_held), {"keys": part, "me": consumer_id})
+    return free
+
+
+def _unlocked(link: Link) -> Executable:
+    chosen = by_index(select(fires.c.id), fires).where(link.dialect.among(fires.c.id, "keys"))
+    return chosen.with_for_update(skip_locked=True)
 
 
 def _note(link: Link, is_held: bool) -> Executable:

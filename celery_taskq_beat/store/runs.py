@@ -11,6 +11,7 @@ from sqlalchemy import (
     Integer,
     Table,
     Text,
+    Update,
     bindparam,
     case,
     cast,
@@ -21,9 +22,9 @@ from sqlalchemy import (
 )
 from sqlalchemy import literal_column as sql
 
-from celery_taskq_beat.model import RUN_LEASE
+from celery_taskq_beat.model import RUN_LEASE, FireState
 from celery_taskq_beat.rules import starting as rules
-from celery_taskq_beat.rules.attempts import Attempt, Entry, Outcome, route_in
+from celery_taskq_beat.rules.attempts import Attempt, Outcome, Submission, route_in
 from celery_taskq_beat.rules.life_cycle import ENDED, RUNNING, SENT, UNSENT, Transition
 from celery_taskq_beat.rules.starting import ENDINGS, Case, Run, safely_within
 from celery_taskq_beat.store.engine.bulk import chunks
@@ -230,6 +231,15 @@ def end(
     _advance_canvas(link, attempt, case, outcome, pending_timeout)
 
 
+def bar_from_batches(link: Link, attempt: Attempt, case: Case) -> None:
+    """A claim that its worker has given up on may still be on its way, and must not land later.
+
+    Nobody would run the fire, and it would read `lost`. `batch_statement` passes over late fires.
+    """
+    if fits_batch(Submission(attempt)) and case.fire.state in (UNSENT, SENT):
+        _change(link, attempt, fires, None, late=True)
+
+
 def _advance_canvas(
     link: Link, attempt: Attempt, case: Case, outcome: Outcome, pending_timeout: timedelta
 ) -> None:
@@ -331,38 +341,53 @@ def _insert_member(_link: Link) -> Executable:
     return members.insert()
 
 
-_STATES = {
+_STATES: dict[str, FireState] = {
     ending: transition.target
     for ending, transition in ENDINGS.items()
     if transition.target in ENDED and ending != "replaced"
 }
 
 
-def apply(link: Link, entries: Sequence[Entry], worker: str, timeout: timedelta) -> set[str]:
+def fits_batch(submission: Submission) -> bool:
+    """Whether it is the first claim of a fire that is one task, or the plain end of such a task."""
+    attempt, outcome = submission
+    if attempt.member:
+        return False
+    return outcome.ending in _STATES and not outcome.finished_at if outcome else not attempt.turn
+
+
+def batch_values(submissions: Sequence[Submission], worker: str) -> dict[str, Any]:
+    """The parameters of `batch_statement`. Of several for one fire, the first counts."""
+    given = {
+        attempt.fire_id: (
+            _STATES[outcome.ending] if outcome else RUNNING,
+            attempt.token,
+            attempt.copy,
+            (outcome and outcome.error) or "",
+        )
+        for attempt, outcome in reversed(submissions)
+    }
+    return {"keys": list(given), "given": json.dumps(given), "name_of_worker": worker}
+
+
+def apply(
+    link: Link, submissions: Sequence[Submission], worker: str, timeout: timedelta
+) -> set[str]:
     """Starts lone tasks that nobody has claimed, and ends those that run. Returns their tokens.
 
-    It is a shortcut: it takes only what `rules.runs.judge` would grant, and refuses nothing.
+    It is a shortcut: it takes only what `rules.starting.judge` would grant, and refuses nothing.
     """
-    given: dict[str, tuple[str, str, int, str]] = {}
-    for attempt, outcome in entries:
-        if attempt.member or attempt.fire_id in given:
-            continue
-        if outcome is None and not attempt.turn:
-            given[attempt.fire_id] = (Transition.START.target, attempt.token, attempt.copy, "")
-        elif outcome and outcome.ending in _STATES and not outcome.finished_at:
-            state = _STATES[outcome.ending]
-            given[attempt.fire_id] = (state, attempt.token, attempt.copy, outcome.error or "")
-    if entries and not given:
+    fitting = [each for each in submissions if fits_batch(each)]
+    if submissions and not fitting:
         return set()
-    bound = {"keys": list(given), "given": json.dumps(given), "name_of_worker": worker}
-    result = link.execute(link.prepared(_apply, timeout), bound)
+    result = link.execute(link.prepared(batch_statement, timeout), batch_values(fitting, worker))
     if link.dialect.has_returning:
         return set(result.scalars().all())
     # With fewer, the caller's slower way tells which, and does no harm to the others.
-    return {row[1] for row in given.values()} if result.rowcount == len(given) else set()
+    return {each.attempt.token for each in fitting} if result.rowcount == len(fitting) else set()
 
 
-def _apply(link: Link, pending_timeout: timedelta) -> Executable:
+def batch_statement(link: Link, pending_timeout: timedelta) -> Update:
     run, now = fires.c, link.clock()
     state, token, copy, error = (_given(link, position) for position in range(4))
     starts = state == constant(RUNNING)
@@ -371,7 +396,7 @@ def _apply(link: Link, pending_timeout: timedelta) -> Executable:
     is_held = is_in(fires, RUNNING) & (run.attempt == token)
     update = (
         by_index(fires.update(), fires)
-        .where(_chosen_entries(link), run.ends_reached.is_(None), ~run.late)
+        .where(_chosen_and_free(link), run.ends_reached.is_(None), ~run.late)
         .execution_options(binds_only_text=True)
         .where(case((starts, is_unclaimed), else_=is_held))
         .values(
@@ -389,7 +414,7 @@ def _apply(link: Link, pending_timeout: timedelta) -> Executable:
     return update.returning(run.attempt) if link.dialect.has_returning else update
 
 
-def _chosen_entries(link: Link) -> ColumnElement[bool]:
+def _chosen_and_free(link: Link) -> ColumnElement[bool]:
     chosen = link.dialect.among(fires.c.id, "keys")
     if not link.dialect.has_arrays:
         return chosen
@@ -399,5 +424,5 @@ def _chosen_entries(link: Link) -> ColumnElement[bool]:
 
 
 def _given(link: Link, position: int) -> ColumnElement[Any]:
-    """That item of the row's own entry, as text."""
+    """That item of the row's own submission, as text."""
     return link.dialect.json_item(bindparam("given", type_=Text), fires.c.id, position)

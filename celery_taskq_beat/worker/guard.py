@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
+from typing import Any
 
 from celery_taskq_beat.errors import StoreError, StoreNotReady
 from celery_taskq_beat.fires import admission
 from celery_taskq_beat.model.values import MAX_NAME_LENGTH
 from celery_taskq_beat.rules import starting as rules
-from celery_taskq_beat.rules.attempts import Attempt, Entry, Outcome, route_in
+from celery_taskq_beat.rules.attempts import Attempt, Outcome, Submission, route_in
 from celery_taskq_beat.rules.starting import READMIT, RUN, UNRECORDED, Case, Verdict
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import actors, blocking, runs
 from celery_taskq_beat.store.engine.link import Link
-from celery_taskq_beat.worker.presence import Presence
+from celery_taskq_beat.store.engine.nonblocking import NonblockingStatement
+from celery_taskq_beat.worker.consumer_reports import ConsumerReports
 
 TIMEOUT_SECONDS = 2
 
@@ -27,32 +29,42 @@ class Guard:
         self._pending_timeout = runtime.settings.pending_timeout
         self._inode: int | None = None
 
-    def settle(self, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Verdict]]:
+    def settle(self, submissions: Sequence[Submission]) -> Iterator[tuple[Submission, Verdict]]:
         """Claims and records a batch, and gives each verdict as it is known. Raises `StoreError`.
 
         An outcome's verdict is to run if the outcome was its attempt's to give, claimed or not.
-        With no entries, it finds out whether the store would take any.
+        With no submissions, it finds out whether the store would take any.
         """
         if not self._has_store():
-            yield from ((entry, UNRECORDED) for entry in entries)
+            yield from ((submission, UNRECORDED) for submission in submissions)
             return
         with self.database.connect() as link:
-            done = runs.apply(link, entries, self.name, self._pending_timeout)
-        yield from ((entry, RUN) for entry in entries if entry.attempt.token in done)
-        for entry in entries:
-            if entry.attempt.token not in done:
-                yield entry, self._decide(*entry)
+            done = runs.apply(link, submissions, self.name, self._pending_timeout)
+        yield from (
+            (submission, RUN) for submission in submissions if submission.attempt.token in done
+        )
+        for submission in submissions:
+            if submission.attempt.token not in done:
+                yield submission, self._decide(*submission)
+
+    def nonblocking_batch(self) -> NonblockingStatement | None:
+        """The statement with which `settle` begins, for an event loop. Only PostgreSQL has it."""
+        if not (self.runtime.settings.guard and self.database.dialect.has_arrays):
+            return None
+        unconnected: Any = self.database.engine  # Building a statement takes only its dialect.
+        statement = runs.batch_statement(self.database.borrow(unconnected), self._pending_timeout)
+        return NonblockingStatement(self.database, statement, TIMEOUT_SECONDS)
 
     def start(self, attempt: Attempt) -> Verdict:
         """Claims one attempt, and says run, drop, wait or revoke, whatever the store does."""
         try:
-            return next(self.settle([Entry(attempt)]))[1]
+            return next(self.settle([Submission(attempt)]))[1]
         except StoreError:
             return rules.UNANSWERED
 
     def finish(self, attempt: Attempt, outcome: Outcome) -> Verdict:
         """Records one outcome. Raises `StoreError`."""
-        return next(self.settle([Entry(attempt, outcome)]))[1]
+        return next(self.settle([Submission(attempt, outcome)]))[1]
 
     def renew(self, attempts: Sequence[Attempt]) -> None:
         """Extends leases. Raises `StoreError`."""
@@ -60,9 +72,9 @@ class Guard:
             with self.database.connect() as link:
                 runs.renew(link, attempts)
 
-    def report(self, presence: Presence) -> None:
+    def report(self, reports: ConsumerReports) -> None:
         """Raises `StoreError`."""
-        presence.report(lambda: self.database if self._has_store() else None)
+        reports.report(lambda: self.database if self._has_store() else None)
 
     def now(self) -> datetime:
         """This host's time, by which Celery counts an eta."""
@@ -144,6 +156,7 @@ class Guard:
             return verdict
         if not (case.own and case.own.attempt == attempt.token):
             if outcome.ending == "unused":
+                runs.bar_from_batches(link, attempt, case)
                 return rules.FINISHED
             runs.begin(link, attempt, case, self.name, timeout, outcome.started_at)
             case = runs.examine(link, attempt) or case

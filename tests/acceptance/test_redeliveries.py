@@ -15,11 +15,11 @@ from datetime import timedelta
 
 from celery import bootsteps
 
-from celery_taskq_beat.rules import runs
+from celery_taskq_beat.rules import starting
 from celery_taskq_beat.worker import keeper
 
 keeper.RUN_RENEWAL = timedelta(seconds=1)
-runs.RUN_LEASE = timedelta(seconds=4)
+starting.RUN_LEASE = timedelta(seconds=4)
 fire_request.WARY_SECONDS = 6
 
 class LoseTheBrokerAgain(bootsteps.StartStopStep):
@@ -117,6 +117,14 @@ def test_such_a_task_runs_again_if_its_process_dies_unheard(site, first_worker, 
 
     site.wait_for(fire, "succeeded")
     assert len(site.runs_of(fire)) == 2
+
+
+def test_a_task_that_ends_while_the_broker_is_down_is_recorded(site, first_worker, broker_proxy):
+    site.started(fire := site.fire("spin", "gate"))
+    broker_proxy.refuse()
+    first_worker.wait_for_log("Cannot connect to")
+    site.open("gate")
+    site.wait_for(fire, "succeeded")
 
 
 def test_a_message_that_never_started_runs_once(site, first_worker, broker_proxy):

@@ -18,6 +18,16 @@ from tests.support.worker_site import Site
 
 pytestmark = on_postgresql
 
+COUNT_BATCHES = """
+from celery_taskq_beat.store.engine.nonblocking import NonblockingStatement
+
+def receive_counting(self, receive=NonblockingStatement.receive):
+    if done := receive(self):
+        record("batch", size=len(done))
+    return done
+
+NonblockingStatement.receive = receive_counting
+"""
 OLD_SENTRY = "sentry-sdk==2.50.0"
 SENTRY = """
 import sentry_sdk
@@ -257,20 +267,62 @@ def test_after_a_warm_restart_fires_start_with_the_plain_tasks(make_site):
     assert running.task_id not in heir.log
 
 
-@on_redis
-def test_fires_claimed_ahead_in_a_flood_are_given_back_behind_a_long_task(make_site):
-    site = make_site(source="@app.task(name='nothing')\ndef nothing(): pass")
-    worker = site.project.worker("--loglevel=WARNING", pool="prefork", concurrency=1, wait=False)
-    site.wait_for(site.fire("nothing"), "succeeded")
+def states(url):
+    return dict(execute(url, "SELECT state, count(*) FROM taskq_fires GROUP BY state"))
+
+
+def flooded(site, *options, count=300):
+    """A worker of two processes that is well into a flood of quick fires."""
+    worker = site.project.worker(*options, pool="prefork", concurrency=2)
     worker.freeze()
-    site.flood("nothing", 100)
-    long, behind = site.fire("gated", "gate"), site.flood("nothing", 3)
+    site.flood("note", count)
     worker.thaw()
-    site.started(long)
-    wait_until(lambda: {site.row(fire).state for fire in behind} == {"sent"}, "them to wait")
-    site.open("gate")
-    for fire in behind:
-        site.wait_for(fire, "succeeded")
+    site.project.wait_for_runs(count // 10)
+    return worker
+
+
+@on_redis
+@pytest.mark.each_driver
+def test_a_flood_is_claimed_on_the_event_loop_and_never_ahead_of_the_pool(make_site, migrated_url):
+    site = make_site(source=COUNT_BATCHES)
+    worker = flooded(site)
+    wait_until(lambda: states(migrated_url) == {"succeeded": 300}, "the flood to end")
+    assert len({run.id for run in site.project.runs()}) == len(site.project.runs()) == 300
+    assert sum(batch.size for batch in site.project.runs("batch")) > 300
+
+    worker.freeze()
+    site.flood("note", 50)
+    long, behind = [site.fire("gated", "gate") for _ in range(2)], site.flood("note", 5)
+    worker.thaw()
+    site.started(long[0]), site.started(long[1])
+    worker.kill()
+    assert {site.row(fire).state for fire in behind} == {"sent"}
+
+
+@on_redis
+@pytest.mark.parametrize("fault", ["stall", "refuse"])
+def test_an_outage_in_a_flood_loses_and_doubles_nothing(make_site, migrated_url, proxy_to, fault):
+    proxy = proxy_to(migrated_url)
+    site = make_site(taskq_url=proxy.url)
+    worker = flooded(site)
+    getattr(proxy, fault)()
+    worker.wait_for_log("Fires wait")
+    proxy.resume()
+    wait_until(lambda: states(migrated_url) == {"succeeded": 300}, "the flood to end")
+    assert len({run.id for run in site.project.runs()}) == len(site.project.runs()) == 300
+
+
+@on_redis
+@pytest.mark.parametrize("options", [(), ("--max-tasks-per-child=3",)], ids=["usual", "recycling"])
+def test_a_warm_stop_in_a_flood_leaves_each_fire_ended_or_unclaimed(
+    make_site, migrated_url, options
+):
+    site = make_site()
+    worker = flooded(site, *options, count=120 if options else 600)
+    worker.send(15)
+    worker.wait()
+    found = states(migrated_url)
+    assert (set(found), found["succeeded"]) == ({"sent", "succeeded"}, len(site.project.runs()))
 
 
 @on_redis

@@ -12,7 +12,7 @@ from celery_taskq_beat.beat.tick import Beat
 from celery_taskq_beat.publisher import Published
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import unstarted
-from celery_taskq_beat.worker.presence import Presence
+from celery_taskq_beat.worker.consumer_reports import ConsumerReports
 from tests.simulation.broker import QUEUE, Broker
 from tests.simulation.steps import WORKERS
 from tests.store.test_query_plans import scans
@@ -31,7 +31,7 @@ def site(app, beat, caplog):
         return Published(list(messages), [], None, {}, places=places)
 
     sender.answer = take
-    workers = [Presence(f"worker-{n}", beat.clock.monotonic) for n in range(WORKERS)]
+    workers = [ConsumerReports(f"worker-{n}", beat.clock.monotonic) for n in range(WORKERS)]
     held = []
 
     def wait(seconds):
@@ -84,7 +84,7 @@ def test_a_held_fire_goes_again_once_within_a_minute_of_its_workers_death(site, 
     site.wait(120)
     assert copies() == [1, 1, 1]
     site.held.clear()
-    site.workers[0] = Presence("heir", beat.clock.monotonic)
+    site.workers[0] = ConsumerReports("heir", beat.clock.monotonic)
     site.workers[0].connect([QUEUE])
     site.wait(50)
     assert copies() == [1, 2, 2]

@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from celery_taskq_beat import StoreUnavailable
 from celery_taskq_beat.model import RUN_LEASE
 from celery_taskq_beat.rules.attempts import Outcome, attempt_of
-from celery_taskq_beat.worker.presence import Presence
+from celery_taskq_beat.worker.consumer_reports import ConsumerReports
 from tests.simulation.broker import QUEUE
 from tests.simulation.faults import Blocked, Crash
 from tests.simulation.promises import Run
@@ -56,13 +56,13 @@ class Worker:
         self._connect()
 
     def report(self):
-        self._presence.take_stock([QUEUE], [message.fire.id for message in self.prefetched])
+        self._reports.take_stock([QUEUE], [message.fire.id for message in self.prefetched])
         with self._turn():
-            self._guard.report(self._presence)
+            self._guard.report(self._reports)
 
     def _connect(self):
-        self._presence = Presence(self._guard.name, self._world.rig.clock.monotonic)
-        self._presence.connect([QUEUE])
+        self._reports = ConsumerReports(self._guard.name, self._world.rig.clock.monotonic)
+        self._reports.connect([QUEUE])
 
     def renew(self):
         with self._turn():

@@ -17,9 +17,9 @@ from celery_taskq_beat.fires import canvas
 from celery_taskq_beat.model import FireState
 from celery_taskq_beat.model.headers import headers_of
 from celery_taskq_beat.rules import starting as rules
-from celery_taskq_beat.rules.attempts import Entry, Outcome, attempt_of
+from celery_taskq_beat.rules.attempts import Outcome, Submission, attempt_of
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.store import blocking, keys, runs, tables
+from celery_taskq_beat.store import blocking, consumers, keys, runs, tables
 from celery_taskq_beat.store.tables import members
 from celery_taskq_beat.testing import ManualClock
 from celery_taskq_beat.worker.current_fire import current_fire
@@ -237,15 +237,16 @@ def test_a_locked_run_stops_neither_other_leases_nor_claims(world):
     assert world.row(other).seen_at == world.clock.now()
 
 
-def ask(keeper, attempt, **more):
+def ask(keeper, attempt):
     answers = []
-    return keeper.submit(Ticket(Entry(attempt), answers.append, **more)), answers
+    keeper.submit(Ticket(Submission(attempt), answers.append))
+    return answers
 
 
 def granted(keeper, attempt):
-    ticket, answers = ask(keeper, attempt)
+    answers = ask(keeper, attempt)
     keeper.step()
-    assert (answers, keeper.use(ticket)) == ([rules.RUN], True)
+    assert answers == [rules.RUN]
     return attempt
 
 
@@ -266,12 +267,15 @@ OUTAGE = OperationalError(None, None, OSError("refused"))
 def test_a_batch_of_claims_and_outcomes_is_one_statement(world):
     ending, starting = [world.add() for _ in range(3)], [world.add() for _ in range(5)]
     outcomes = [SUCCEEDED, Outcome("failed", "Böom 'a' \"b\" \\ 💥"), Outcome("revoked", "null")]
-    entries = [
-        *map(Entry, map(world.running, ending), outcomes),
-        *map(Entry, map(delivery, starting)),
+    submissions = [
+        *map(Submission, map(world.running, ending), outcomes),
+        *map(Submission, map(delivery, starting)),
     ]
     seen = statements_of(world.guard)
-    assert (dict(world.guard.settle(entries)), len(seen)) == (dict.fromkeys(entries, rules.RUN), 1)
+    assert (dict(world.guard.settle(submissions)), len(seen)) == (
+        dict.fromkeys(submissions, rules.RUN),
+        1,
+    )
     assert [(row.state, row.error) for row in map(world.row, ending)] == [o[:2] for o in outcomes]
     assert {(row.state, row.finished_at) for row in map(world.row, starting)} == {("running", None)}
 
@@ -279,8 +283,8 @@ def test_a_batch_of_claims_and_outcomes_is_one_statement(world):
 def test_a_batch_may_hold_copies_and_strangers(world):
     fire, other = world.add(), world.add()
     claims = [*(delivery(fire, copy) for copy in (2, 1, 2)), delivery(other), delivery(new_fire())]
-    verdicts = dict(world.guard.settle([Entry(claim) for claim in claims]))
-    assert [verdicts[Entry(claim)] for claim in claims] == [
+    verdicts = dict(world.guard.settle([Submission(claim) for claim in claims]))
+    assert [verdicts[Submission(claim)] for claim in claims] == [
         rules.RUN, rules.DUPLICATE, rules.ALIVE, rules.RUN, rules.UNRECORDED
     ]  # fmt: skip
 
@@ -294,7 +298,7 @@ def test_the_batch_starts_only_what_the_rule_would(world):
         attempt = delivery(fire)
         with world.database.transaction() as link:
             case = runs.examine(link, attempt)
-            if runs.apply(link, [Entry(attempt)], "w", timeout):
+            if runs.apply(link, [Submission(attempt)], "w", timeout):
                 assert rules.judge(attempt, case, rules.safely_within(timeout)) == rules.RUN
                 started += 1
     assert started == 3
@@ -303,11 +307,12 @@ def test_the_batch_starts_only_what_the_rule_would(world):
 def test_in_an_outage_claims_wait_and_outcomes_are_kept(world):
     keeper, ended, waiting = Keeper(world.guard), world.add(), world.add()
     recorded = []
-    keeper.report(granted(keeper, delivery(ended)), SUCCEEDED, recorded.append)
+    outcome = Submission(granted(keeper, delivery(ended)), SUCCEEDED)
+    keeper.submit(Ticket(outcome, recorded.append, is_report=True))
     with failing(world.guard, OUTAGE):
-        _, answers = ask(keeper, delivery(waiting))
+        answers = ask(keeper, delivery(waiting))
         keeper.step()
-        assert answers == ask(keeper, delivery(waiting))[1] == [rules.UNANSWERED]
+        assert answers == ask(keeper, delivery(waiting)) == [rules.UNANSWERED]
         world.clock.advance(minutes=5)
         keeper.step()
     assert (world.mark_lost(), recorded) == (1, [])
@@ -321,7 +326,7 @@ def test_a_claim_that_landed_unheard_is_given_back(world):
     keeper, fire = Keeper(world.guard), world.add()
     before = world.row(fire)
     with failing(world.guard, OUTAGE, "after_cursor_execute"):
-        _, answers = ask(keeper, delivery(fire))
+        answers = ask(keeper, delivery(fire))
         keeper.step()
     assert answers == [rules.UNANSWERED]
     keeper.step()
@@ -329,30 +334,30 @@ def test_a_claim_that_landed_unheard_is_given_back(world):
     granted(keeper, delivery(fire, copy=2))
 
 
-@pytest.mark.parametrize(("patience", "seconds"), [(0.1, 0.2), (10, 11)])
-def test_a_claim_that_is_not_used_in_time_is_given_back(world, patience, seconds):
+def test_a_claim_that_was_given_up_on_cannot_land_afterwards(world):
     keeper, fire = Keeper(world.guard), world.add()
-    ticket, _ = ask(keeper, delivery(fire), patience=patience)
+    with failing(world.guard, OUTAGE):
+        ask(keeper, delayed := delivery(fire))
+        keeper.step()
     keeper.step()
-    assert world.state(fire) == "running"
-    world.clock.advance(seconds)
-    keeper.step()
-    assert (world.state(fire), world.row(fire).started_at) == ("sent", None)
-    assert not keeper.use(ticket)
+    with world.database.connect() as link:
+        assert not runs.apply(link, [Submission(delayed)], "w1", timedelta(hours=1))
+    granted(keeper, delivery(fire))
 
 
-def test_a_worker_that_froze_after_its_claim_asks_again(world):
-    keeper = Keeper(world.guard)
-    ticket, _ = ask(keeper, delivery(world.add()))
-    keeper.step()
-    world.clock.advance(seconds=31)
-    assert not keeper.use(ticket)
+@pytest.mark.parametrize("store_kind", ["postgresql", "mysql"])
+def test_a_locked_fire_does_not_hold_up_the_note_of_what_a_worker_holds(world):
+    locked, other = world.add(), world.add()
+    with world.database.transaction() as locker, world.guard.database.connect() as link:
+        runs.examine(locker, delivery(locked))
+        assert consumers.note_held(link, "me", [locked.id, other.id], []) == {other.id}
+    assert (world.row(locked).held_by, world.row(other).held_by) == (None, "me")
 
 
 def test_a_fault_in_our_own_sql_stops_one_fire_and_is_no_outage(world, caplog):
     keeper, unlucky, other = Keeper(world.guard), world.add(), world.add()
     with failing(world.guard, InternalError("wrong"), only=unlucky.id):
-        answers = [ask(keeper, delivery(fire))[1] for fire in (unlucky, other)]
+        answers = [ask(keeper, delivery(fire)) for fire in (unlucky, other)]
         keeper.step()
     assert (answers, keeper.is_down) == ([[rules.UNANSWERED], [rules.RUN]], False)
     assert "InternalError" in caplog.text

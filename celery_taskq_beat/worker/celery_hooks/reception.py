@@ -5,7 +5,6 @@ import logging
 import queue
 import socket
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from functools import cache, partial
@@ -20,24 +19,20 @@ from kombu.exceptions import ContentDisallowed, DecodeError
 
 from celery_taskq_beat.model.headers import POLLER
 from celery_taskq_beat.rules import healing
-from celery_taskq_beat.rules.attempts import Attempt, Entry, Outcome, attempt_of, bound_task
+from celery_taskq_beat.rules.attempts import Attempt, Outcome, Submission, attempt_of, bound_task
 from celery_taskq_beat.rules.starting import Verdict
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.worker import follow_ups
+from celery_taskq_beat.worker.celery_hooks import prefork
 from celery_taskq_beat.worker.celery_hooks.chord_poller import polled_headers
+from celery_taskq_beat.worker.celery_hooks.fast_path import FastPath
 from celery_taskq_beat.worker.celery_hooks.request import FireRequest
-from celery_taskq_beat.worker.celery_hooks.waiting import ROUTED, WaitingRoom, has_fixed_prefetch
+from celery_taskq_beat.worker.celery_hooks.waiting import ROUTED, WaitingRoom
 from celery_taskq_beat.worker.guard import Guard
-from celery_taskq_beat.worker.keeper import Keeper, Ticket
+from celery_taskq_beat.worker.keeper import UNUSED, Keeper, Ticket
 from celery_taskq_beat.worker.outcomes import describe
 
 logger = logging.getLogger(__name__)
-
-# While tasks are this quick, a round trip to the store would leave the pool idle. So fires are
-# then claimed as they arrive, if only a few are ahead of them.
-_QUICK_SECONDS = 0.01
-_QUICK_IN_A_ROW = 8
-_MOST_AHEAD = 24
 
 
 class Reception:
@@ -47,19 +42,17 @@ class Reception:
         self.unstarted: dict[FireRequest, None] = {}
         self.jobs: dict[FireRequest, Any] = {}  # in the prefork pool's hands
         guard = Guard(Runtime.of(consumer.app), consumer.hostname)
-        window = consumer.initial_prefetch_count or _MOST_AHEAD
-        # A batch needs messages in hand. A multiplier of 1 asks for none, and is obeyed.
-        may_widen = consumer.prefetch_multiplier > 1 and not has_fixed_prefetch(consumer)
-        self._spare = max(0, _MOST_AHEAD - window) if may_widen else 0
-        # Half of a batch is outcomes, so the next messages arrive while it is in the store.
-        self.keeper = Keeper(guard, batch=min(window + self._spare, _MOST_AHEAD))
+        self.keeper = Keeper(guard)
         self.keeper.start(forks=consumer.pool.uses_semaphore)
-        self.waiting = WaitingRoom(consumer, self.keeper, self._spare_prefetch)
+        self.waiting = WaitingRoom(consumer, self.keeper)
         # Celery then offers a request only when a process is free, and on its event loop.
         self.waits_on_loop = bool(consumer.hub and consumer.pool.uses_semaphore)
-        self._quick_runs, self._quick_until = 0, 0.0
+        self._fast_path = FastPath(consumer.hub, self.keeper) if self.waits_on_loop else None
+        self.submit = (self._fast_path or self.keeper).submit
+        consumer.ensure_connected = partial(self._reconnect, consumer.ensure_connected)
         self._posts: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
         self._is_ringing = False
+        self._loop_thread = threading.get_ident()
         # A batch wakes many greenlets at once, and Redis has too few connections for their acks.
         self.replying = threading.RLock()
         self._stock_timer: Any = None
@@ -72,8 +65,10 @@ class Reception:
     def start(self) -> None:
         if self.consumer.hub:
             self.consumer.hub.add_reader(self._door, self._read_posts)
+        if self._fast_path:
+            self._fast_path.start()
         self.waiting.start()
-        self.keeper.presence.connect(self._queues())
+        self.keeper.reports.connect(self._queues())
         period = healing.ROUND.total_seconds()
         self._stock_timer = self.consumer.timer.call_repeatedly(period, self._take_stock)
 
@@ -81,18 +76,43 @@ class Reception:
         """The worker is stopping, or has lost its broker, which will deliver these again."""
         self._stock_timer.cancel()
         if not self.is_stopping:  # One that stops keeps its messages until its tasks have ended.
-            self.keeper.presence.disconnect("cut off")
+            self.keeper.reports.disconnect("cut off")
         requests, self.unstarted = self.unstarted, {}
         for request in tuple(requests):
-            request.abandon()
+            request.is_abandoned = True
+        if self._fast_path:
+            self._fast_path.stop()
+            self.keeper.flush()
+            self._make_posted_calls()  # Claims that were granted too late are given back.
         for request, job in tuple(self.jobs.items()):
-            request.recall(job)
+            prefork.read_results(self.consumer.pool, job)
+            if request in self.jobs and not prefork.keep_if_running(job):
+                request.settle(UNUSED if prefork.never_started(job) else Outcome("lost"))
         self.flush()
         self.waiting.stop()
 
     def leave(self) -> None:
-        self.keeper.presence.disconnect("left")
+        """The pool has stopped too."""
+        self.keeper.reports.disconnect("left")
         self.keeper.outwait_outage()
+
+    def _reconnect(self, connect: Callable[[Any], Any], connection: Any) -> Any:
+        """Celery reads no results while it waits for its broker, so fires would stay `running`."""
+        retry = connection.ensure_connection
+
+        def retry_reading(*args: Any, callback: Callable[[], None], **kwargs: Any) -> Any:
+            def between_tries() -> None:
+                for job in tuple(self.jobs.values()):
+                    prefork.read_results(self.consumer.pool, job)
+                callback()
+
+            return retry(*args, callback=between_tries, **kwargs)
+
+        connection.ensure_connection = retry_reading
+        try:
+            return connect(connection)
+        finally:
+            del connection.ensure_connection
 
     def flush(self) -> None:
         self.keeper.flush()
@@ -107,6 +127,13 @@ class Reception:
         self._posts.append((call, args))
         self._ring()
 
+    def call_on_loop(self, call: Callable[..., object], *args: Any) -> None:
+        """As `post`, but at once if this is Celery's own thread."""
+        if threading.get_ident() == self._loop_thread:
+            call(*args)
+        else:
+            self.post(call, *args)
+
     def _ring(self) -> None:
         if not self._is_ringing:
             self._is_ringing = True
@@ -119,25 +146,6 @@ class Reception:
             return partial(self.post, green.put), green.get
         box: queue.SimpleQueue[Verdict] = queue.SimpleQueue()
         return box.put, box.get
-
-    def note_runtime(self, seconds: float | None) -> None:
-        is_quick = seconds is not None and seconds < _QUICK_SECONDS
-        is_next = time.monotonic() < self._quick_until
-        self._quick_runs = self._quick_runs * is_next + 1 if is_quick else 0
-        self._quick_until = time.monotonic() + 5 * _QUICK_SECONDS
-        if self._quick_runs == _QUICK_IN_A_ROW:
-            self.post(self.waiting.fit_prefetch)
-
-    def is_brisk(self) -> bool:
-        has_room = len(state.reserved_requests) < self.consumer.pool.limit + _MOST_AHEAD
-        return has_room and self._are_tasks_quick()
-
-    def _are_tasks_quick(self) -> bool:
-        is_recent = time.monotonic() < self._quick_until
-        return self._quick_runs >= _QUICK_IN_A_ROW and is_recent and not self._is_solo
-
-    def _spare_prefetch(self) -> int:
-        return self._spare if self._are_tasks_quick() else 0
 
     def strategy_for(self, name: str) -> Callable[..., Any]:
         """The task's own strategy once more, with requests that become `FireRequest`s."""
@@ -167,7 +175,7 @@ class Reception:
         error = NotRegistered(headers.get("task")) if isinstance(error, KeyError) else error
         outcome = Outcome("failed", describe(error, self.keeper.guard.runtime.settings))
         answer, wait = self.answer_box()
-        self.keeper.submit(Ticket(Entry(attempt, outcome), answer))
+        self.keeper.submit(Ticket(Submission(attempt, outcome), answer))
         action = wait().action
         if action == "drop":
             message.ack_log_error(logger, self.consumer.connection_errors)
@@ -188,7 +196,7 @@ class Reception:
         was_busy = self._started != started_before or bool(state.active_requests)
         held = [request.attempt.fire_id for request in tuple(self.unstarted)]
         is_complete = not (self._is_solo and was_busy)
-        self.keeper.presence.take_stock(self._queues(), held, is_complete=is_complete)
+        self.keeper.reports.take_stock(self._queues(), held, is_complete=is_complete)
 
     def _handle(
         self, strategy: Callable[..., Any], message: Any, *args: Any, **kwargs: Any
@@ -211,6 +219,9 @@ class Reception:
         """Celery must see what these raise: a freed place goes to the next task, of any kind."""
         self._door.recv(1024)
         self._is_ringing = False
+        self._make_posted_calls()
+
+    def _make_posted_calls(self) -> None:
         try:
             while self._posts:
                 call, args = self._posts.popleft()

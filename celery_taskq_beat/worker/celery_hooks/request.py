@@ -16,13 +16,14 @@ from celery.exceptions import TimeLimitExceeded
 from celery.worker import state
 from celery.worker.request import Request
 
+from celery_taskq_beat.model import RUN_LEASE
 from celery_taskq_beat.model.headers import FIRE
 from celery_taskq_beat.model.values import printable
-from celery_taskq_beat.rules.attempts import Attempt, Entry, Outcome
+from celery_taskq_beat.rules.attempts import Attempt, Outcome, Submission
 from celery_taskq_beat.rules.starting import ALIVE, UNANSWERED, UNRECORDED, Verdict
 from celery_taskq_beat.worker import follow_ups
 from celery_taskq_beat.worker.celery_hooks.execution import execute
-from celery_taskq_beat.worker.keeper import Ticket
+from celery_taskq_beat.worker.keeper import UNUSED, Ticket
 from celery_taskq_beat.worker.outcomes import describe, outcome_of
 
 if TYPE_CHECKING:
@@ -33,7 +34,8 @@ logger = logging.getLogger(__name__)
 WAIT_SECONDS = 2
 # A worker renews at once when the store is back, so a lease that stays lapsed this long is dead.
 WARY_SECONDS = 10
-_AHEAD_SECONDS = 0.1  # how long a claim that was made ahead of the pool is kept
+# After this long, as in a process that was frozen, a granted claim may have gone to another.
+_STALE_SECONDS = RUN_LEASE.total_seconds() / 3
 _SUCCEEDED = Outcome("succeeded")
 
 
@@ -41,12 +43,9 @@ class FireRequest(Request):
     """Celery announces only the fate of the delivery that the store has chosen."""
 
     waits_for_store = False  # and not for another run
-    _ticket: Ticket | None = None
-    _verdict: Verdict | None = None
-    _await_verdict: Callable[[], Verdict]
-    _has_place = False  # a process is free for it, and waits for the verdict
-    _is_revoked = _is_requeued = _has_succeeded = _is_settled = _is_abandoned = False
-    _watching_since: float | None = None  # the twin that may be alive
+    is_abandoned = False  # The broker will deliver the message again, so it must not start here.
+    _is_revoked = _is_requeued = _has_succeeded = _is_settled = False
+    _watching_since: float | None = None  # when it first found an earlier delivery running
     _started_at: datetime | None = None
     _replies: list[Callable[[], None]] | None = None  # held until the outcome is recorded
 
@@ -54,18 +53,14 @@ class FireRequest(Request):
         self.attempt, self.queue = attempt, reception.queue
         self._reception, self._keeper = reception, reception.keeper
         reception.unstarted[self] = None
-        is_delayed = self._eta or reception.consumer.task_buckets[self._type]
-        if not is_delayed and reception.is_brisk() and not self._refusal():
-            self._ask(None, is_ahead=True)
 
     # Before the start.
 
     def execute_using_pool(self, pool: Any, **_: Any) -> None:
         if self._reception.waits_on_loop:
-            self._has_place = True
-            self._proceed()
+            if not self.is_abandoned:  # A stopping pool still offers the places that come free.
+                self._reception.submit(self._ticket(self._on_verdict))
         elif self._keeper.is_down:
-            self._withdraw()
             self._stand_back(UNANSWERED, None)
         elif not pool.uses_semaphore:
             # On gevent the time limit would start before the claim, so `_run_here` keeps it.
@@ -78,61 +73,53 @@ class FireRequest(Request):
             if is_granted:
                 self._submit()
 
-    def _proceed(self) -> None:
-        """On the event loop, as a process comes free and as the verdict arrives."""
-        if self._has_place and (self._verdict or not self._ticket):
-            is_granted = self._obey() if self._verdict else None
-            if is_granted is None:
-                self._ask(self._refusal())
-                return
-            self._has_place = False
-            if is_granted:
-                self._submit()
-            else:
-                self._reception.consumer.controller.semaphore.release()
+    def _on_verdict(self, verdict: Verdict) -> None:
+        """On any thread. A process of the pool has been waiting for this."""
+        if self.is_abandoned and self._is_granted(verdict):  # The loop may never run again.
+            self._give_back(verdict)
+        else:
+            self._reception.call_on_loop(self._submit_or_free_place, verdict)
 
-    def _on_verdict(self, ticket: Ticket, verdict: Verdict) -> None:
-        if ticket is self._ticket:
-            self._verdict = verdict
-            self._proceed()
+    def _submit_or_free_place(self, verdict: Verdict) -> None:
+        if self._obey(verdict):
+            self._submit()
+        elif not self.is_abandoned:
+            # Done here, each of a long row of refusals would nest inside the one before.
+            self._reception.post(self._reception.consumer.controller.semaphore.release)
 
     def _claim(self) -> bool:
-        """The same for pools in which this thread or greenlet can wait."""
-        while True:
-            if not self._ticket:
-                self._ask(self._refusal())
-            self._verdict = self._await_verdict()
-            if (is_granted := self._obey()) is not None:
-                return is_granted
+        """For pools in which this thread or greenlet can wait."""
+        answer, wait = self._reception.answer_box()
+        self._keeper.submit(self._ticket(answer))
+        return self._obey(wait())
 
-    def _ask(self, refusal: Outcome | None, *, is_ahead: bool = False) -> None:
-        since = self._watching_since
-        is_wary = not since or time.monotonic() < max(since, self._keeper.failed_at) + WARY_SECONDS
-        self.attempt = self.attempt.anew()._replace(
-            is_wary=is_wary, may_restart=bool(self.task.acks_late)
-        )
-        self._ticket = ticket = Ticket(Entry(self.attempt, refusal))
-        if self._reception.waits_on_loop:
-            ticket.answer = partial(self._reception.post, self._on_verdict, ticket)
-        else:
-            ticket.answer, self._await_verdict = self._reception.answer_box()
-        if is_ahead:
-            ticket.patience = _AHEAD_SECONDS
-        self._keeper.submit(ticket, is_urgent=not is_ahead)
+    def _ticket(self, answer: Callable[[Verdict], object]) -> Ticket:
+        """Asks to start, or to be the delivery that tells of the fire's revoking or expiry."""
+        since, self._asked_at = self._watching_since, time.monotonic()
+        is_wary = not since or self._asked_at < max(since, self._keeper.failed_at) + WARY_SECONDS
+        self.attempt = self.attempt.anew(is_wary=is_wary, may_restart=bool(self._task.acks_late))
+        self._asked_to_tell = self._refusal()
+        return Ticket(Submission(self.attempt, self._asked_to_tell), answer)
 
-    def _obey(self) -> bool | None:
-        """Whether the task may start, or `None` if the store must be asked again."""
-        ticket, verdict = self._ticket, self._verdict
-        assert ticket and verdict
-        self._ticket = self._verdict = None
-        if verdict.action != "run" or ticket.entry.outcome:
-            self._stand_back(verdict, ticket.entry.outcome)
+    def _is_granted(self, verdict: Verdict) -> bool:
+        return verdict.action == "run" and not self._asked_to_tell
+
+    def _give_back(self, verdict: Verdict) -> None:
+        self._keeper.report(verdict.aside or self.attempt, UNUSED)
+
+    def _obey(self, verdict: Verdict) -> bool:
+        """Whether the task may start."""
+        if not self._is_granted(verdict):
+            self._stand_back(verdict, self._asked_to_tell)
             return False
-        if not self._keeper.use(ticket):
-            return None
+        is_gone = self.is_abandoned and self._reception.waits_on_loop
+        if is_gone or time.monotonic() > self._asked_at + _STALE_SECONDS:
+            self._give_back(verdict)
+            self._stand_back(UNANSWERED, None)
+            return False
         self.attempt = verdict.aside or self.attempt
         if refusal := self._refusal():  # It came about since the asking.
-            self._settle(refusal)
+            self.settle(refusal)
             self._stand_back(verdict, refusal)
             return False
         if verdict == UNRECORDED:
@@ -174,33 +161,13 @@ class FireRequest(Request):
             self.acknowledge()
 
     def _wait(self, verdict: Verdict) -> None:
-        if self._is_abandoned:
+        if self.is_abandoned:
             return
         if verdict == ALIVE and not self._watching_since:
             self._watching_since = time.monotonic()
         logger.debug("Task %s waits: %s.", printable(self.humaninfo()), verdict.reason)
         self.waits_for_store = verdict == UNANSWERED
         self._reception.waiting.enter(self, 0.5 if self.waits_for_store else WAIT_SECONDS)
-
-    def _withdraw(self) -> None:
-        if self._ticket:
-            self._ticket.patience = -1
-        self._ticket = self._verdict = None
-
-    def abandon(self) -> None:
-        self._is_abandoned, self._has_place = True, False
-        if self._reception.waits_on_loop:
-            self._withdraw()
-
-    def recall(self, job: Any) -> None:
-        """Without its broker, Celery forgets the jobs that it has not seen start, and before 5.6
-        all of them. One that a live process has been given runs, and must still be heard from.
-        """
-        if job._accepted or (job._write_to and job._write_to._is_alive()):
-            job._cache[job._job] = job
-        else:
-            job.discard()
-            self._settle(Outcome("lost" if job._write_to else "unused"))
 
     # Revoking and expiry. A duplicate must not announce either, so the store is asked first.
 
@@ -224,11 +191,11 @@ class FireRequest(Request):
             try:
                 super()._announce_revoked(reason, terminated, *details)
             finally:
-                self._settle(Outcome("revoked", "It was terminated."))
+                self.settle(Outcome("revoked", "It was terminated."))
 
     def _announce_cancelled(self, *args: Any, **kwargs: Any) -> None:
         is_requeued = self.task.acks_late
-        self._settle(Outcome("requeued" if is_requeued else "lost", "Its worker cancelled it."))
+        self.settle(Outcome("requeued" if is_requeued else "lost", "Its worker cancelled it."))
         super()._announce_cancelled(*args, **kwargs)
 
     def terminate(self, pool: Any, signal: Any = None) -> None:
@@ -268,7 +235,7 @@ class FireRequest(Request):
             **self._limits(),
         )
         if job is None:  # The pool is closing.
-            self._settle(Outcome("unused"))
+            self.settle(UNUSED)
         else:
             self._apply_result = ref(job)
             if self._reception.waits_on_loop:
@@ -284,7 +251,7 @@ class FireRequest(Request):
                 return self._run_within(limit)
             return execute(*self._arguments())
         except Exception as error:  # These pools call nobody back.
-            self._settle(self._outcome_of(error))
+            self.settle(self._outcome_of(error))
             raise
 
     def _run_within(self, limit: float) -> list[Any] | None:
@@ -310,12 +277,11 @@ class FireRequest(Request):
         if returned is None:
             return
         if not isinstance(returned, list):  # The pool speaks for a thread or greenlet that died.
-            self._settle(Outcome("lost", "Its thread or greenlet ended."))
+            self.settle(Outcome("lost", "Its thread or greenlet ended."))
             self.on_success(returned, **kwargs)
             return
         traced, *handovers = returned
-        has_failed, result, runtime = traced
-        self._reception.note_runtime(runtime)
+        has_failed, result, _ = traced
         if has_failed or handovers:
             raised = _exception_in(result) if has_failed else None
             self._conclude(raised, handovers, partial(self.on_success, traced, **kwargs))
@@ -323,7 +289,7 @@ class FireRequest(Request):
         try:
             self.on_success(traced, **kwargs)
         finally:
-            self._settle(_SUCCEEDED)
+            self.settle(_SUCCEEDED)
 
     def on_failure(self, exc_info: Any, *args: Any, **kwargs: Any) -> None:
         announce = partial(super().on_failure, exc_info, *args, **kwargs)
@@ -353,7 +319,7 @@ class FireRequest(Request):
             try:
                 announce()
             finally:
-                self._settle(self._outcome_of(raised, *handovers[:1]))
+                self.settle(self._outcome_of(raised, *handovers[:1]))
 
     def _outcome_of(self, raised: object, handover: Outcome | None = None) -> Outcome:
         settings = self._keeper.guard.runtime.settings
@@ -362,19 +328,21 @@ class FireRequest(Request):
         raised = None if self._has_succeeded else raised
         return outcome_of(raised, settings, datetime.now(UTC), handover)
 
-    def _settle(self, outcome: Outcome) -> None:
-        """The first word stands."""
+    def settle(self, outcome: Outcome) -> None:
+        """Reports how the run ended. Only the first call counts."""
         if self._is_settled:
             return
         self._is_settled, reception = True, self._reception
         reception.jobs.pop(self, None)
         if self._started_at:
             outcome = outcome._replace(started_at=self._started_at)
+        ticket = Ticket(Submission(self.attempt, outcome), is_report=True)
         if self._replies is None:
-            self._keeper.report(self.attempt, outcome)
+            reception.submit(ticket)
             return
         reception.waiting.unanswered[self] = time.monotonic()
-        self._keeper.report(self.attempt, outcome, lambda _: reception.post(self.send_replies))
+        ticket.answer = lambda _: reception.post(self.send_replies)
+        reception.submit(ticket)
         if reception.is_stopping:  # The event loop has ended.
             reception.flush()
 

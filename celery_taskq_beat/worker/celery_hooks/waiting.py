@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from amqp import Message
@@ -24,11 +23,10 @@ LONGEST_HOLD_SECONDS = 600  # RabbitMQ closes a channel that holds a message for
 
 
 class WaitingRoom:
-    def __init__(self, consumer: Any, keeper: Keeper, spare_prefetch: Callable[[], int]) -> None:
+    def __init__(self, consumer: Any, keeper: Keeper) -> None:
         self.unanswered: dict[FireRequest, float] = {}  # ended, and waiting for the record
         self._consumer = consumer
         self._keeper = keeper
-        self._spare_prefetch = spare_prefetch
         self._due: dict[FireRequest, float] = {}
         self._since: dict[FireRequest, float] = {}
         self._extra_prefetch = 0
@@ -66,7 +64,7 @@ class WaitingRoom:
                 request.send_replies()
             elif now - since > _TICK_SECONDS:
                 self._make_room(request)
-        self.fit_prefetch()
+        self._fit_prefetch()
         can_put_back = self._due and _is_amqp(self._consumer)
         for request, due_at in tuple(self._due.items()):
             if due_at <= now and not is_down and self._offer(request):
@@ -94,13 +92,13 @@ class WaitingRoom:
             return
         self._since[request] = time.monotonic()
         if not has_fixed_prefetch(self._consumer):
-            self.fit_prefetch()
+            self._fit_prefetch()
         elif not self._needs_credit:
             self._needs_credit = True
             self._consumer.call_soon(self._consume_anew)
 
-    def fit_prefetch(self) -> None:
-        change = len(self._since) + self._spare_prefetch() - self._extra_prefetch
+    def _fit_prefetch(self) -> None:
+        change = len(self._since) - self._extra_prefetch
         if change and not has_fixed_prefetch(self._consumer):
             qos = self._consumer.qos
             self._extra_prefetch += change

@@ -35,7 +35,7 @@ class _Connection:
     ended_at: float | None = None
 
 
-class Presence:
+class ConsumerReports:
     def __init__(self, name: str, monotonic: Callable[[], float]) -> None:
         self._name = name
         self._monotonic = monotonic
@@ -90,8 +90,8 @@ class Presence:
         stock, ending, noted = connection.stock, connection.ending, connection.noted
         with database.connect() as link:
             held, let_go = stock.held_long - noted, noted - stock.held
-            consumers.note_held(link, connection.id, held, let_go)
-            connection.noted = (noted | held) - let_go
+            done = consumers.note_held(link, connection.id, held, let_go)
+            connection.noted = (noted | (held & done)) - (let_go & done)
             now, asked_at = link.now(), self._monotonic()
             times = (connection.started_at, connection.ended_at or asked_at, stock.accounted_at)
             started_at, seen_at, accounted_at = (

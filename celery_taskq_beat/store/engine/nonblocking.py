@@ -1,0 +1,127 @@
+"""One prepared statement on a PostgreSQL connection of its own, for use on an event loop.
+
+It goes straight to the driver: planning it anew and passing it through SQLAlchemy would each cost
+several times as much as running it.
+"""
+
+import json
+from collections.abc import Callable, Mapping
+from hashlib import blake2b
+from typing import Any
+
+from sqlalchemy import ClauseElement
+from sqlalchemy.dialects.postgresql.base import PGDialect
+
+from celery_taskq_beat.store.engine.database import Database
+
+
+class NonblockingStatement:
+    """Only `connect` waits for the server. After an exception of any kind, call `close`."""
+
+    def __init__(self, database: Database, statement: ClauseElement, timeout: float) -> None:
+        compiled: Any = statement.compile(
+            dialect=PGDialect(paramstyle="numeric_dollar"),  # type: ignore[no-untyped-call]
+            schema_translate_map={None: database.schema} if database.schema else None,
+            render_schema_translate=bool(database.schema),
+        )
+        self._database = database
+        self._parameters: list[str] = compiled.positiontup
+        # Named after its text, it cannot be mistaken for another on a session that is shared.
+        self._name = f"taskq_{blake2b(compiled.string.encode(), digest_size=12).hexdigest()}"
+        self._prepare = (
+            "DO $do$ BEGIN"
+            f" IF NOT EXISTS (SELECT FROM pg_prepared_statements WHERE name = '{self._name}') THEN"
+            f" EXECUTE $text$PREPARE {self._name} AS {compiled.string}$text$;"
+            " END IF; END $do$;"
+        )
+        # The plan is kept, so it must not rest on how small the table is now.
+        self._settings = (
+            f"SET LOCAL statement_timeout = {round(800 * timeout)};"
+            " SET LOCAL plan_cache_mode = force_generic_plan; SET LOCAL enable_seqscan = off;"
+        )
+        self._is_prepared = False
+        self._sessions_change = False  # as behind PgBouncer
+        self._driver: _Psycopg | _Psycopg2 | None = None
+
+    @property
+    def is_connected(self) -> bool:
+        return self._driver is not None
+
+    def connect(self) -> None:
+        engine = self._database.engine
+        pooled = engine.raw_connection()
+        pooled.detach()
+        driver = _Psycopg if engine.driver == "psycopg" else _Psycopg2
+        self._is_prepared, self._driver = False, driver(pooled.dbapi_connection)
+
+    def fileno(self) -> int:
+        assert self._driver
+        return int(self._driver.connection.fileno())
+
+    def send(self, bound: Mapping[str, Any]) -> None:
+        """Each value is text or, as for `Dialect.among`, a list. It must fit a socket's buffer."""
+        assert self._driver
+        values = [bound[name] for name in self._parameters]
+        texts = [each if isinstance(each, str) else json.dumps(each) for each in values]
+        prepare = "" if self._is_prepared else self._prepare
+        self._is_prepared = not self._sessions_change
+        arguments = ",".join(map(self._driver.quote, texts))
+        self._driver.send(f"{self._settings}{prepare}EXECUTE {self._name}({arguments})")
+
+    def receive(self) -> list[str] | None:
+        """The first column of its rows once they are committed, and until then `None`."""
+        assert self._driver
+        try:
+            return self._driver.receive()
+        except Exception as error:
+            self._sessions_change |= self._name in str(error)
+            raise
+
+    def close(self) -> None:
+        driver, self._driver = self._driver, None
+        if driver:
+            driver.connection.close()
+
+
+class _Psycopg:
+    def __init__(self, connection: Any) -> None:
+        from psycopg import pq
+
+        self.connection, self._libpq = connection, connection.pgconn
+        escape = pq.Escaping(self._libpq).escape_literal
+        self.quote: Callable[[str], str] = lambda text: escape(text.encode()).decode()
+        self._last: Any = None
+
+    def send(self, text: str) -> None:
+        self._libpq.send_query(text.encode())
+
+    def receive(self) -> list[str] | None:
+        libpq = self._libpq
+        libpq.consume_input()
+        while not libpq.is_busy():
+            if result := libpq.get_result():
+                self._last = result
+                continue
+            last, self._last = self._last, None
+            if last.error_message:
+                raise self.connection.DatabaseError(last.error_message.decode(errors="replace"))
+            return [last.get_value(row, 0).decode() for row in range(last.ntuples)]
+        return None
+
+
+class _Psycopg2:
+    def __init__(self, connection: Any) -> None:
+        from psycopg2 import extensions
+
+        # The plain kind of cursor does not wait, as our connections are in asynchronous mode.
+        self.connection, self._done = connection, extensions.POLL_OK
+        self._cursor = connection.cursor(cursor_factory=extensions.cursor)
+
+    def quote(self, text: str) -> str:
+        return str(self._cursor.mogrify("%s", [text]).decode())
+
+    def send(self, text: str) -> None:
+        self._cursor.execute(text)
+
+    def receive(self) -> list[str] | None:
+        return [row[0] for row in self._cursor] if self.connection.poll() == self._done else None
