@@ -11,5 +11,6 @@ if _missing := [name for name in ("jinja2", "starlette", "uvicorn") if not find_
     )
 
 from celery_taskq_beat.admin.mounts import asgi_app, django_urls, flask_blueprint
+from celery_taskq_beat.admin.roles import Operator, django_permissions
 
-__all__ = ["asgi_app", "django_urls", "flask_blueprint"]
+__all__ = ["Operator", "asgi_app", "django_permissions", "django_urls", "flask_blueprint"]

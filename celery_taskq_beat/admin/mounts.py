@@ -1,11 +1,12 @@
 """The pages as an ASGI application, a Flask blueprint and Django URL patterns.
 
 `authorize` gets the framework's own request, in its own context, and may be async. It returns
-True to let the request in, False or None to refuse it, or a response to send instead.
+an `Operator` or True to let the request in, False or None to refuse it, or a response to send
+instead.
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from celery import Celery
@@ -16,6 +17,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
+from celery_taskq_beat.admin.roles import Operator
 from celery_taskq_beat.admin.site import Site
 from celery_taskq_beat.admin.visit import Visit
 from celery_taskq_beat.errors import ConfigurationError
@@ -35,9 +37,10 @@ def asgi_app(
     authorize: Authorize | None = None,
     actions: bool = False,
     show_arguments: bool = False,
+    editable_tasks: Iterable[Any] = (),
 ) -> Starlette:
     """For FastAPI or Starlette: `api.mount("/taskq", asgi_app(celery_app, token=...))`."""
-    return serving(_site(app, token, authorize, actions, show_arguments), authorize)
+    return serving(_site(app, token, authorize, actions, show_arguments, editable_tasks), authorize)
 
 
 def serving(site: Site, authorize: Authorize | None = None) -> Starlette:
@@ -60,7 +63,7 @@ def serving(site: Site, authorize: Authorize | None = None) -> Starlette:
             QueryParams(body),
             request.scope.get("scheme") == "https",
         )
-        return await run_in_threadpool(site.respond, visit, is_authorized=_admits(verdict))
+        return await run_in_threadpool(site.respond, visit, verdict=_checked(verdict))
 
     return Starlette(routes=[Route("/{rest:path}", endpoint, methods=_METHODS)])
 
@@ -72,12 +75,13 @@ def flask_blueprint(
     authorize: Authorize | None = None,
     actions: bool = False,
     show_arguments: bool = False,
+    editable_tasks: Iterable[Any] = (),
 ) -> "Blueprint":
     """`flask_app.register_blueprint(flask_blueprint(celery_app, ...), url_prefix="/taskq")`."""
     from flask import Blueprint, current_app, request
     from werkzeug.wrappers import Response as FlaskResponse
 
-    site = _site(app, token, authorize, actions, show_arguments)
+    site = _site(app, token, authorize, actions, show_arguments, editable_tasks)
     blueprint = Blueprint("taskq_admin", __name__)
 
     @blueprint.route("/", methods=_METHODS)
@@ -95,7 +99,7 @@ def flask_blueprint(
             request.form,
             request.is_secure,
         )
-        answer = site.respond(visit, is_authorized=_admits(verdict))
+        answer = site.respond(visit, verdict=_checked(verdict))
         return FlaskResponse(bytes(answer.body), answer.status_code, answer.headers.items())
 
     return blueprint
@@ -108,6 +112,7 @@ def django_urls(
     authorize: Authorize | None = None,
     actions: bool = False,
     show_arguments: bool = False,
+    editable_tasks: Iterable[Any] = (),
 ) -> tuple[list[Any], str]:
     """`path("taskq/", include(django_urls(celery_app, ...)))`, under WSGI or ASGI."""
     from asgiref.sync import async_to_sync
@@ -116,7 +121,7 @@ def django_urls(
     from django.urls import path
     from django.views.decorators.csrf import csrf_exempt
 
-    site = _site(app, token, authorize, actions, show_arguments)
+    site = _site(app, token, authorize, actions, show_arguments, editable_tasks)
     check = async_to_sync(authorize) if inspect.iscoroutinefunction(authorize) else authorize
 
     def index(request: Any, rest: str = "", **_prefix: object) -> Any:
@@ -133,7 +138,7 @@ def django_urls(
             request.POST,
             request.is_secure(),
         )
-        answer = site.respond(visit, is_authorized=_admits(verdict))
+        answer = site.respond(visit, verdict=_checked(verdict))
         response = HttpResponse(answer.body, status=answer.status_code)
         for name, value in answer.headers.items():
             if name == "set-cookie":
@@ -148,7 +153,12 @@ def django_urls(
 
 
 def _site(
-    app: Celery, token: str | None, authorize: object, actions: bool, show_arguments: bool
+    app: Celery,
+    token: str | None,
+    authorize: object,
+    actions: bool,
+    show_arguments: bool,
+    editable_tasks: Iterable[Any],
 ) -> Site:
     if authorize is not None and not callable(authorize):
         raise ConfigurationError(
@@ -156,15 +166,23 @@ def _site(
         )
     is_guarded = authorize is not None
     return Site(
-        app, token=token, actions=actions, show_arguments=show_arguments, is_guarded=is_guarded
+        app,
+        token=token,
+        actions=actions,
+        show_arguments=show_arguments,
+        editable_tasks=editable_tasks,
+        is_guarded=is_guarded,
     )
 
 
-def _admits(verdict: object) -> bool:
+def _checked(verdict: object) -> Operator | bool:
     """Nothing else passes for True: an anonymous user, or a method left uncalled, is truthy too."""
+    if isinstance(verdict, Operator):
+        return verdict
     if verdict and verdict is not True:
         raise ConfigurationError(
-            f"authorize returned a {type(verdict).__name__}. Return True, False or a response."
+            f"authorize returned a {type(verdict).__name__}. "
+            "Return an Operator, True, False or a response."
         )
     return verdict is True
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from celery import Celery
 
 from celery_taskq_beat.admin import charts
+from celery_taskq_beat.admin.roles import Operator
 from celery_taskq_beat.admin.visit import Visit
 from celery_taskq_beat.api.fires import get_fire
 from celery_taskq_beat.api.schedules import get_schedule_by_id
@@ -39,6 +40,8 @@ class Context(NamedTuple):
     visit: Visit
     shows_arguments: bool
     nonce: str | None  # of the posted form
+    operator: Operator
+    editable_tasks: tuple[str, ...]
 
 
 class AdminPage(NamedTuple):

@@ -1,20 +1,20 @@
 """Takes a visit through the access checks to its page or action. It blocks, so use a thread."""
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Iterable
 from importlib.resources import files
 from typing import Any
 from urllib.parse import quote, unquote
 
 from celery import Celery
 from starlette.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
-from starlette.routing import compile_path
 
-from celery_taskq_beat.admin import access, actions, pages
+from celery_taskq_beat.admin import access
 from celery_taskq_beat.admin.access import Browser, Token
-from celery_taskq_beat.admin.actions import Done
 from celery_taskq_beat.admin.pages import AdminPage, Context
 from celery_taskq_beat.admin.rendering import render
+from celery_taskq_beat.admin.roles import Operator, Role, task_names
+from celery_taskq_beat.admin.routes import ACTIONS, PAGES, match
 from celery_taskq_beat.admin.visit import Visit
 from celery_taskq_beat.errors import (
     ConfigurationError,
@@ -41,35 +41,6 @@ HEADERS = {
 _ASSETS = {"/style.css": "text/css", "/icon.svg": "image/svg+xml"}
 _NOTICE_COOKIE = "taskq_notice"
 
-_SCHEDULE, _FIRE = "/schedules/{schedule_id:int}", "/fires/{fire_id}"
-_PAGES: dict[str, Callable[..., AdminPage]] = {
-    "/": pages.overview,
-    "/schedules": pages.schedules,
-    _SCHEDULE: pages.schedule,
-    _FIRE: pages.fire,
-    "/once": pages.one_off,
-}
-# An action's path is that of its page, and a verb.
-_ACTIONS: dict[str, Callable[..., Done]] = {
-    f"{_SCHEDULE}/enable": actions.enable,
-    f"{_SCHEDULE}/disable": actions.disable,
-    f"{_SCHEDULE}/skip": actions.skip,
-    f"{_SCHEDULE}/run": actions.run,
-    f"{_FIRE}/resend": actions.resend,
-    "/once/cancel": actions.cancel,
-}
-_PATTERNS = {path: compile_path(path) for path in (*_PAGES, *_ACTIONS)}
-_MAX_PATH_LENGTH = 200
-
-
-def _match(routes: dict[str, Callable[..., Any]], path: str) -> Callable[[Context], Any] | None:
-    for route, view in routes.items() if len(path) < _MAX_PATH_LENGTH else ():
-        pattern, _, convertors = _PATTERNS[route]
-        if found := pattern.fullmatch(path.rstrip("/") or "/"):
-            given = {name: convertors[name].convert(v) for name, v in found.groupdict().items()}
-            return lambda context: view(context, **given)
-    return None
-
 
 class Site:
     """`hosts` is `None` when mounted, since the application then checks the Host header."""
@@ -81,6 +52,7 @@ class Site:
         token: str | None,
         actions: bool,
         show_arguments: bool,
+        editable_tasks: Iterable[Any] = (),
         is_guarded: bool = False,
         hosts: Collection[str] | None = None,
     ) -> None:
@@ -88,21 +60,26 @@ class Site:
             raise ConfigurationError(f"app is a {type(app).__name__}. Give the Celery app.")
         self.app = app
         self.token = None if token is None else Token(token)
-        self.has_actions = values.flag("actions", actions)
+        # Who a request is from, if `authorize` says no more than True.
+        self.anyone = Operator(None, "operator" if values.flag("actions", actions) else "viewer")
+        self.editable_tasks = task_names(editable_tasks)
         self.shows_arguments = values.flag("show_arguments", show_arguments)
         self._hosts = hosts
         self._is_open = not (self.token or is_guarded)
-        if self._is_open and (hosts is None or hosts or self.has_actions):
+        if self._is_open and (hosts is None or hosts or self.anyone.may("operator")):
             raise ConfigurationError(
                 "The admin pages would be open to anyone. Give token=, or authorize=, "
                 "a function that takes the request and returns True to let it in."
             )
 
-    def respond(self, visit: Visit, *, is_authorized: bool = True) -> Response:
+    def respond(self, visit: Visit, *, verdict: Operator | bool = True) -> Response:
+        """`verdict` is what `authorize` said of the request."""
         response = self._refuse_host(visit) or _asset(visit)
         if response is None:
-            exchange = _Exchange(self, visit)
-            response = exchange.answer(is_authorized)
+            exchange = _Exchange(
+                self, visit, verdict if isinstance(verdict, Operator) else self.anyone
+            )
+            response = exchange.answer(bool(verdict))
             exchange.browser.remember(response)
         response.headers.update(HEADERS)
         return response
@@ -128,12 +105,15 @@ def _asset(visit: Visit) -> Response | None:
 class _Exchange:
     """One visit and its answer."""
 
-    def __init__(self, site: Site, visit: Visit) -> None:
+    def __init__(self, site: Site, visit: Visit, operator: Operator) -> None:
         self.site = site
         self.visit = visit
         self.browser = Browser(visit)
         self.nonce = self.browser.nonce() if visit.method == "POST" else None
-        self.context = Context(site.app, visit, site.shows_arguments, self.nonce)
+        self.context = Context(
+            site.app, visit, site.shows_arguments, self.nonce, operator, site.editable_tasks
+        )
+        self.operator = operator
         self.is_admitted = False
 
     def answer(self, is_authorized: bool) -> Response:
@@ -176,21 +156,23 @@ class _Exchange:
 
     def _show(self) -> Response:
         visit = self.visit
-        view = _match(_PAGES, visit.path)
-        if view is None:
-            if _match(_ACTIONS, visit.path) or visit.path == "/sign-in":
+        page = match(PAGES, visit.path)
+        if page is None:
+            if match(ACTIONS, visit.path) or visit.path == "/sign-in":
                 return self._redirect(f"{visit.path.rpartition('/')[0]}?{visit.query}")
             raise NotFound("There is no such page.")
+        if not self.operator.may(page.role):
+            return self._notice(403, "Not allowed", self._lacking(page.role))
         left = visit.cookies.get(_NOTICE_COOKIE)
         notice = left and access.verified(self.browser.key, "notice", left)
-        response = self._render(view(self.context), 200, done=notice and unquote(notice))
+        response = self._render(page.view(self.context), 200, done=notice and unquote(notice))
         if left:
             visit.set_cookie(response, _NOTICE_COOKIE, "", 0)
         return response
 
     def _act(self) -> Response:
         visit, token = self.visit, self.site.token
-        action = _match(_ACTIONS, visit.path)
+        action = match(ACTIONS, visit.path)
         if visit.method != "POST" or not (action or visit.path in ("/sign-in", "/sign-out")):
             return self._notice(405, "Nothing was done", "There is no such action.")
         if not self.nonce:
@@ -201,28 +183,33 @@ class _Exchange:
             if token and visit.path == "/sign-out":
                 token.sign_out(visit, response)
             return response
-        if not self.site.has_actions:
-            advice = "These pages are read-only. Serve them with --actions, or actions=True."
-            return self._notice(403, "Nothing was done", advice)
+        if not self.operator.may(action.role):
+            return self._notice(403, "Nothing was done", self._lacking(action.role))
         try:
-            done = action(self.context)
+            done = action.view(self.context)
         except StoreError:
             raise
         except TaskqError as error:
-            view = _match(_PAGES, visit.path.rstrip("/").rpartition("/")[0])
-            assert view is not None
+            page = match(PAGES, visit.path.rstrip("/").rpartition("/")[0])
+            assert page is not None
             may_force = isinstance(error, SingletonCollision | OverlapRefused)
-            return self._render(view(self.context), 409, refusal=str(error), may_force=may_force)
+            shown = page.view(self.context)
+            return self._render(shown, 409, refusal=str(error), may_force=may_force)
         logger.info("admin: %s: %s", values.printable(visit.path), values.printable(done.notice))
         response = self._redirect(done.page)
         notice = access.signed(self.browser.key, "notice", quote(done.notice, safe=""))
         visit.set_cookie(response, _NOTICE_COOKIE, notice, 60)
         return response
 
+    def _lacking(self, role: Role) -> str:
+        if self.operator == Operator(None, "viewer") and role == "operator":
+            return "These pages are read-only. Serve them with --actions, or actions=True."
+        return f"That needs the role {role}, and yours is {self.operator.role}."
+
     def _redirect(self, wanted: str) -> Response:
         """Only ever to one of these pages."""
         is_page = wanted.startswith("/") and "//" not in wanted.partition("?")[0]
-        is_page = is_page and _match(_PAGES, wanted.partition("?")[0]) is not None
+        is_page = is_page and match(PAGES, wanted.partition("?")[0]) is not None
         return RedirectResponse(self.visit.url(wanted.rstrip("?") if is_page else "/"), 303)
 
     def _notice(self, status: int, title: str, text: str) -> Response:
@@ -236,7 +223,10 @@ class _Exchange:
             "form_token": self.browser.form_token,
             "is_admitted": self.is_admitted,
             "app_name": site.app.main if self.is_admitted else None,
-            "has_actions": site.has_actions,
+            "operator": self.operator,
+            "may": self.operator.may,
+            "has_actions": self.operator.may("operator"),
+            "editable_tasks": site.editable_tasks,
             "has_token": site.token is not None,
             "done": None,
             "refusal": None,

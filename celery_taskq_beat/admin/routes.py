@@ -1,0 +1,47 @@
+"""Every page and action, with the least role that may use it."""
+
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+from starlette.routing import compile_path
+
+from celery_taskq_beat.admin import actions, pages
+from celery_taskq_beat.admin.roles import Role
+
+_MAX_PATH_LENGTH = 200
+_SCHEDULE, _FIRE = "/schedules/{schedule_id:int}", "/fires/{fire_id}"
+
+
+class Route(NamedTuple):
+    view: Callable[..., Any]  # takes the context, and the path's parameters by name
+    role: Role
+
+
+PAGES = {
+    "/": Route(pages.overview, "viewer"),
+    "/schedules": Route(pages.schedules, "viewer"),
+    _SCHEDULE: Route(pages.schedule, "viewer"),
+    _FIRE: Route(pages.fire, "viewer"),
+    "/once": Route(pages.one_off, "viewer"),
+}
+# An action's path is that of its page, and a verb.
+ACTIONS = {
+    f"{_SCHEDULE}/enable": Route(actions.enable, "operator"),
+    f"{_SCHEDULE}/disable": Route(actions.disable, "operator"),
+    f"{_SCHEDULE}/skip": Route(actions.skip, "operator"),
+    f"{_SCHEDULE}/run": Route(actions.run, "operator"),
+    f"{_FIRE}/resend": Route(actions.resend, "operator"),
+    "/once/cancel": Route(actions.cancel, "operator"),
+}
+_compiled = cache(compile_path)
+
+
+def match(routes: Mapping[str, Route], path: str) -> Route | None:
+    """The path's route, whose view then takes only the context."""
+    for template, (view, role) in routes.items() if len(path) < _MAX_PATH_LENGTH else ():
+        pattern, _, convertors = _compiled(template)
+        if found := pattern.fullmatch(path.rstrip("/") or "/"):
+            given = {name: convertors[name].convert(v) for name, v in found.groupdict().items()}
+            return Route(partial(view, **given), role)
+    return None
