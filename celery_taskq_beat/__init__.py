@@ -10,6 +10,7 @@ from celery_taskq_beat import settings, worker
 
 if TYPE_CHECKING:
     from celery_taskq_beat.api.actor import Actor
+    from celery_taskq_beat.api.changes import list_changes
     from celery_taskq_beat.api.fires import get_fire, list_fires, resend
     from celery_taskq_beat.api.handle import Backfill, ScheduleHandle
     from celery_taskq_beat.api.maintenance import get_limit, set_limit
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
         UnreadablePayload,
     )
     from celery_taskq_beat.model import Fire
+    from celery_taskq_beat.model.changes import Change, acting_as
     from celery_taskq_beat.schedules.registry import cron, get_registered_crons, register_cron
     from celery_taskq_beat.schedules.spec import CronScheduleSpec
     from celery_taskq_beat.worker.current_fire import CurrentFire, current_fire
@@ -55,6 +57,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Actor",
     "Backfill",
+    "Change",
     "ConfigurationError",
     "CronScheduleSpec",
     "CurrentFire",
@@ -79,6 +82,7 @@ __all__ = [
     "TaskqError",
     "UnknownActor",
     "UnreadablePayload",
+    "acting_as",
     "cancel_scheduled",
     "create_schedule",
     "create_schedules",
@@ -88,6 +92,7 @@ __all__ = [
     "get_limit",
     "get_registered_crons",
     "get_schedule",
+    "list_changes",
     "list_fires",
     "list_scheduled",
     "list_schedules",
@@ -101,6 +106,7 @@ __all__ = [
 # The module of each public name. `__all__` is spelled out above for type checkers.
 _MODULE_OF = {
     "Actor": "api.actor",
+    "list_changes": "api.changes",
     "get_fire": "api.fires",
     "list_fires": "api.fires",
     "resend": "api.fires",
@@ -137,6 +143,8 @@ _MODULE_OF = {
     "UnknownActor": "errors",
     "UnreadablePayload": "errors",
     "Fire": "model",
+    "Change": "model.changes",
+    "acting_as": "model.changes",
     "cron": "schedules.registry",
     "get_registered_crons": "schedules.registry",
     "register_cron": "schedules.registry",

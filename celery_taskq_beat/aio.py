@@ -17,7 +17,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from celery import Celery
 
 from celery_taskq_beat import compat
-from celery_taskq_beat.api import fires, maintenance, one_offs, schedules
+from celery_taskq_beat.api import changes, fires, maintenance, one_offs, schedules
 from celery_taskq_beat.api.handle import ScheduleFields, ScheduleHandle
 from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.fires import context
@@ -33,6 +33,7 @@ __all__ = [
     "get_fire",
     "get_limit",
     "get_schedule",
+    "list_changes",
     "list_fires",
     "list_scheduled",
     "list_schedules",
@@ -255,6 +256,7 @@ class AsyncScheduleHandle(ScheduleFields):
     next_slots = _method(ScheduleHandle.next_slots)
     history = _method(ScheduleHandle.history)
     skipped = _method(ScheduleHandle.skipped)
+    changes = _method(ScheduleHandle.changes)
 
 
 def _handle(handle: ScheduleHandle) -> AsyncScheduleHandle:
@@ -275,6 +277,7 @@ get_schedule = _awaitable(schedules.get_schedule, _handle)
 list_schedules = _streamed(schedules.list_schedules, _handle)
 get_fire = _awaitable(fires.get_fire, _same)
 list_fires = _streamed(fires.list_fires, _same)
+list_changes = _streamed(changes.list_changes, _same)
 resend = _awaitable(fires.resend, _same)
 get_limit = _awaitable(maintenance.get_limit, _same)
 set_limit = _awaitable(maintenance.set_limit, _same)

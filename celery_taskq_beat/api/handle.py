@@ -6,9 +6,10 @@ from datetime import datetime, timedelta
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+from celery_taskq_beat.api.changes import list_changes
 from celery_taskq_beat.api.editing import require_beats_can_read, revised
 from celery_taskq_beat.api.fires import call_for_slot, get_fire, list_fires
-from celery_taskq_beat.api.on_demand import fire_now
+from celery_taskq_beat.api.on_demand import fire_now, insert
 from celery_taskq_beat.errors import InvalidInput, NotFound, ScheduleOwnedByCode
 from celery_taskq_beat.fires.calls import task_named
 from celery_taskq_beat.model import (
@@ -22,14 +23,17 @@ from celery_taskq_beat.model import (
     Skip,
     values,
 )
+from celery_taskq_beat.model.changes import Change, ChangeAction
 from celery_taskq_beat.model.options import STORED_OPTIONS, StoredOptions
 from celery_taskq_beat.model.rows import ScheduleRow
 from celery_taskq_beat.rules import edits
+from celery_taskq_beat.rules.changes import about
 from celery_taskq_beat.rules.claims import fire_of
 from celery_taskq_beat.rules.owed import ON_TIME, timing_of
 from celery_taskq_beat.rules.position import rule_of
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import backfills, history, schedules
+from celery_taskq_beat.store import changes as audit_trail
 from celery_taskq_beat.store.engine.link import Link
 from celery_taskq_beat.timing.slots import (
     calendar_gap,
@@ -206,6 +210,7 @@ class ScheduleHandle(ScheduleFields):
             if expected not in (None, slot):
                 raise InvalidInput(f"{self._label} no longer owes {expected}. Its next is {slot}.")
             self._save(link, edits.skipped(self.row, slot, now))
+            self._record(link, "skipped", slot=slot)
         return slot
 
     def unskip(self, *, connection: Any = None) -> datetime:
@@ -219,6 +224,7 @@ class ScheduleHandle(ScheduleFields):
                     f"{self._label} has no skipped slot still to come. Backfill one that is past."
                 )
             self._save(link, edits.unskipped(self.row, slot, now))
+            self._record(link, "unskipped", slot=slot)
             if records:  # A change of zone moves the slot, and not its record.
                 history.remove_skip(link, records[min(records, key=lambda at: abs(at - slot))])
         return slot
@@ -237,7 +243,14 @@ class ScheduleHandle(ScheduleFields):
             fire = fire_of(self.row, slot, "manual", fire_id, call, payload)
             return fire._replace(idempotency_key=key)
 
-        admitted = fire_now(self._runtime, call, describe, connection=connection, force=force)
+        def write(link: Link, fire: NewFire, now: datetime, sender: str | None) -> int:
+            change = about(self.row, "run", {"force": (None, True)} if force else {})
+            audit_trail.record(link, [change._replace(fire_id=fire.id)])
+            return insert(link, fire, now, sender)
+
+        admitted = fire_now(
+            self._runtime, call, describe, connection=connection, force=force, write=write
+        )
         fire_id, task_id = admitted.holder
         try:
             return get_fire(fire_id, app=self._runtime.app, connection=connection)
@@ -276,6 +289,7 @@ class ScheduleHandle(ScheduleFields):
         if dry_run or not (first and last):
             return Backfill(None, slots, first, last)
         with self._locked(connection) as (link, _):
+            self._record(link, "backfilled", first_slot=first, last_slot=last, slots=slots)
             return Backfill(
                 backfills.add(link, self.id, first, last, not self.enabled), slots, first, last
             )
@@ -291,8 +305,10 @@ class ScheduleHandle(ScheduleFields):
         ]
 
     def cancel_backfills(self, *, connection: Any = None) -> int:
-        with self._runtime.writing(connection, one_statement=True) as link:
-            return backfills.cancel(link, [self.id])
+        with self._runtime.writing(connection) as link:
+            if cancelled := backfills.cancel(link, [self.id]):
+                self._record(link, "backfills_cancelled", backfills=cancelled)
+        return cancelled
 
     def next_slots(self, n: int = 5, *, connection: Any = None) -> list[datetime]:
         """The owed slot and those after it. Empty while the schedule cannot fire."""
@@ -314,6 +330,11 @@ class ScheduleHandle(ScheduleFields):
         with self._runtime.reading(connection) as link:
             return history.latest_skips(link, values.count("limit", limit), schedule_id=self.id)
 
+    def changes(self, limit: int | None = 100, *, connection: Any = None) -> list[Change]:
+        """Who did what to it and to its fires, newest first."""
+        app = self._runtime.app
+        return list(list_changes(schedule_id=self.id, limit=limit, app=app, connection=connection))
+
     @property
     def _label(self) -> str:
         return label_of(self.actor, self.name)
@@ -333,6 +354,11 @@ class ScheduleHandle(ScheduleFields):
     def _save(self, link: Link, row: ScheduleRow) -> None:
         schedules.save(link, [row])
         self.row = row._replace(version=row.version + 1)
+
+    def _record(self, link: Link, action: ChangeAction, **details: Any) -> None:
+        """For the actions that change no field of the schedule."""
+        fields = {name: (None, value) for name, value in details.items()}
+        audit_trail.record(link, [about(self.row, action, fields)])
 
     def _require_not_retired(self, row: ScheduleRow) -> None:
         if row.retired:

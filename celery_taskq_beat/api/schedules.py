@@ -108,9 +108,8 @@ def store_rows(
             taken.add(row.identity)
     stored: dict[Identity, ScheduleRow] = {}
     for part in chunks(sorted(rows, key=lambda row: row.identity)):
-        schedules.insert(link, [row for row in part if row.identity not in taken])
-        stored |= schedules.by_identity(link, [r.identity for r in part if r.identity not in taken])
-        # Another process may have inserted the same identity first, so read the rows back.
+        stored |= schedules.insert(link, [row for row in part if row.identity not in taken])
+        # Another process may have inserted the same identity first.
         edited = [row for row in part if not _is_stored_as(stored.get(row.identity), row)]
         locked = schedules.by_identity(link, [row.identity for row in edited], lock=True)
         changed = []

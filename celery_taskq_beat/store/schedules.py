@@ -1,4 +1,7 @@
-"""Reads and edits schedules. The tick's own queries are in `due`."""
+"""Reads and edits schedules. The tick's own queries are in `due`.
+
+`insert`, `save` and `delete` also write the audit trail, so no caller can forget to.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -22,7 +25,8 @@ from sqlalchemy import (
 
 from celery_taskq_beat.model import DisabledBy, ScheduleState
 from celery_taskq_beat.model.rows import Definition, Identity, ScheduleRow
-from celery_taskq_beat.store import history
+from celery_taskq_beat.rules.changes import of_creation, of_deletion, of_edit
+from celery_taskq_beat.store import changes, history
 from celery_taskq_beat.store.engine.arrays import array_for
 from celery_taskq_beat.store.engine.bulk import CHUNK, chunks, insert_rows, update_rows
 from celery_taskq_beat.store.engine.dialects import by_index
@@ -223,9 +227,14 @@ def declared(link: Link) -> list[Declared]:
     return [Declared(*row) for row in link.execute(query).all()]
 
 
-def insert(link: Link, rows: Sequence[ScheduleRow]) -> None:
-    """Leaves out rows whose identity is taken."""
+def insert(link: Link, rows: Sequence[ScheduleRow]) -> dict[Identity, ScheduleRow]:
+    """Leaves out rows whose identity is taken. Gives the row that now has each identity."""
     insert_rows(link, link.prepared(_insert), _WRITTEN, list(map(written, rows)))
+    created_at = {row.identity: row.created_at for row in rows}
+    stored = by_identity(link, created_at)
+    ours = (row for identity, row in stored.items() if row.created_at == created_at[identity])
+    changes.record(link, list(map(of_creation, ours)))
+    return stored
 
 
 def _insert(link: Link) -> Insert:
@@ -234,12 +243,20 @@ def _insert(link: Link) -> Insert:
 
 def save(link: Link, rows: Sequence[ScheduleRow]) -> None:
     """Writes edited rows, which the caller has locked. Claims of their old versions then lose."""
-    update_rows(link, schedules, (*_EDITED, "version"), [(*_edited(row), 1) for row in rows])
+    for part in chunks(rows):
+        old = {row.id: row for row in _locked(link, [row.id for row in part])}
+        update_rows(link, schedules, (*_EDITED, "version"), [(*_edited(row), 1) for row in part])
+        changes.record(link, [change for row in part if (change := of_edit(old[row.id], row))])
     _record_passed_over(link, rows)
 
 
+def _locked(link: Link, ids: Sequence[int]) -> list[ScheduleRow]:
+    """A plain read would show an old snapshot in a caller's REPEATABLE READ transaction."""
+    return list(map(ScheduleRow._make, rows_among(link, _by_id, ids, True)))
+
+
 def save_state(link: Link, rows: Sequence[ScheduleRow]) -> None:
-    """As `save`, for rows whose definition is the same."""
+    """As `save`, for rows whose definition is the same. It is not in the audit trail."""
     state = attrgetter(*_STATE)
     update_rows(link, schedules, (*_STATE, "version"), [(*state(row), 1) for row in rows])
     _record_passed_over(link, rows)
@@ -254,5 +271,6 @@ def _record_passed_over(link: Link, rows: Sequence[ScheduleRow]) -> None:
 
 def delete(link: Link, schedule_ids: Sequence[int]) -> None:
     """Their fires and skipped slots stay until they are pruned."""
+    changes.record(link, list(map(of_deletion, lock_readable(link, schedule_ids))))
     for column in (schedules.c.id, backfills.c.schedule_id):
         delete_among(link, column, schedule_ids)

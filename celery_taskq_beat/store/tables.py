@@ -80,8 +80,8 @@ catching_up = Table(
 
 
 __all__ = [
-    "actors", "backfills", "beats", "consumers", "fingerprints", "fires", "keys", "metadata",
-    "once", "schedules", "skips", "store",
+    "actors", "backfills", "beats", "changes", "consumers", "fingerprints", "fires", "keys",
+    "metadata", "once", "schedules", "skips", "store",
 ]  # fmt: skip
 
 
@@ -265,6 +265,40 @@ skips = Table(
     _sparse_index("taskq_skips_schedule", "schedule_id", "id"),
     _sparse_index("taskq_skips_run_key", "run_key"),
     Index("taskq_skips_created", "created_at"),
+)
+
+# The audit trail.
+changes = Table(
+    "taskq_changes",
+    metadata,
+    Column("id", RowId, primary_key=True),
+    Column("made_at", Instant, nullable=False),
+    Column("who", Exact()),
+    Column("via", String(16), nullable=False),
+    Column("action", String(24), nullable=False),
+    Column("actor", Exact()),
+    Column("name", Exact()),
+    Column("schedule_id", BigInteger),
+    Column("run_key", Exact()),
+    Column("fire_id", FireId),
+    Column("fields", Exact(None), nullable=False),  # JSON
+    Column("routine", Boolean),  # true if it is kept only as long as history, else NULL
+    Index("taskq_changes_made", "made_at", "id"),
+    *(
+        _sparse_index(f"taskq_changes_{name}", name, "made_at", "id")
+        for name in (
+            "who",
+            "via",
+            "action",
+            "actor",
+            "name",
+            "schedule_id",
+            "run_key",
+            "fire_id",
+            "routine",
+        )
+    ),
+    sqlite_autoincrement=True,
 )
 
 keys = Table(

@@ -1,0 +1,85 @@
+"""The audit trail's records, and who is making changes just now."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from datetime import datetime
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple
+
+from celery_taskq_beat.model import values
+
+Via = Literal["python", "command", "page", "declaration", "import", "follow", "beat"]
+ChangeAction = Literal[
+    "created", "updated", "deleted", "enabled", "disabled", "retired", "skipped", "unskipped",
+    "run", "backfilled", "backfills_cancelled",
+    "capped", "paused", "resumed",
+    "scheduled", "moved", "cancelled", "resent",
+]  # fmt: skip
+Fields = Mapping[str, tuple[Any, Any]]  # by name, the value before and the value after
+
+# The field that says that the task's arguments or send options changed. Its values are `None`.
+ARGUMENTS = "arguments"
+
+
+class NewChange(NamedTuple):
+    """What was done, and to what. The store adds the time and the author."""
+
+    action: ChangeAction
+    actor: str | None = None
+    name: str | None = None
+    schedule_id: int | None = None
+    run_key: str | None = None
+    fire_id: str | None = None
+    fields: Fields = MappingProxyType({})
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """One record of the audit trail. In `fields`, instants are ISO text and durations seconds."""
+
+    id: int
+    made_at: datetime
+    who: str | None
+    via: Via
+    action: ChangeAction
+    actor: str | None
+    name: str | None
+    schedule_id: int | None
+    run_key: str | None
+    fire_id: str | None
+    fields: Fields
+
+
+class Author(NamedTuple):
+    who: str | None
+    via: Via
+
+    @property
+    def is_application(self) -> bool:
+        """Whether it is code that has not said for whom it acts."""
+        return self.who is None and self.via == "python"
+
+
+_APPLICATION = Author(None, "python")
+_author = ContextVar("taskq_author", default=_APPLICATION)
+current_author = _author.get
+
+
+@contextmanager
+def acting_as(name: str) -> Iterator[None]:
+    """The audit trail credits `name` with the changes that this thread or task makes inside."""
+    with through(current_author().via, values.key("name", name).strip()):
+        yield
+
+
+@contextmanager
+def through(via: Via, who: str | None = None) -> Iterator[None]:
+    """For each way in to say so. A name that the store cannot hold is escaped and cut."""
+    name = values.printable(who)[: values.MAX_NAME_LENGTH] if who else None
+    token = _author.set(Author(name, via))
+    try:
+        yield
+    finally:
+        _author.reset(token)
