@@ -356,6 +356,11 @@ def fits_batch(submission: Submission) -> bool:
     return outcome.ending in _STATES and not outcome.finished_at if outcome else not attempt.turn
 
 
+def fits_prepared(submission: Submission) -> bool:
+    """The same for a `NonblockingStatement`, for which errors' texts could be too long."""
+    return fits_batch(submission) and not (submission.outcome and submission.outcome.error)
+
+
 def batch_values(submissions: Sequence[Submission], worker: str) -> dict[str, Any]:
     """The parameters of `batch_statement`. Of several for one fire, the first counts."""
     given = {

@@ -1,10 +1,10 @@
 """Decides which deliveries run, and records them. It knows nothing of Celery's worker."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from celery_taskq_beat.errors import StoreError, StoreNotReady
+from celery_taskq_beat.errors import StoreError, StoreNotReady, StoreUnavailable
 from celery_taskq_beat.fires import admission
 from celery_taskq_beat.model.values import MAX_NAME_LENGTH
 from celery_taskq_beat.rules import starting as rules
@@ -28,6 +28,7 @@ class Guard:
         self.name = worker[:MAX_NAME_LENGTH]
         self._pending_timeout = runtime.settings.pending_timeout
         self._inode: int | None = None
+        self.prepared: NonblockingStatement | None = None  # for `settle` to use while it is busy
 
     def settle(self, submissions: Sequence[Submission]) -> Iterator[tuple[Submission, Verdict]]:
         """Claims and records a batch, and gives each verdict as it is known. Raises `StoreError`.
@@ -38,8 +39,7 @@ class Guard:
         if not self._has_store():
             yield from ((submission, UNRECORDED) for submission in submissions)
             return
-        with self.database.connect() as link:
-            done = runs.apply(link, submissions, self.name, self._pending_timeout)
+        done = self._apply(submissions)
         yield from (
             (submission, RUN) for submission in submissions if submission.attempt.token in done
         )
@@ -48,7 +48,7 @@ class Guard:
                 yield submission, self._decide(*submission)
 
     def nonblocking_batch(self) -> NonblockingStatement | None:
-        """The statement with which `settle` begins, for an event loop. Only PostgreSQL has it."""
+        """The statement with which `settle` begins, prepared. Only PostgreSQL has it."""
         if not (self.runtime.settings.guard and self.database.dialect.has_arrays):
             return None
         unconnected: Any = self.database.engine  # Building a statement takes only its dialect.
@@ -82,6 +82,25 @@ class Guard:
 
     def close(self) -> None:
         self.database.close()
+
+    def close_if_idle(self) -> None:
+        if self.prepared and self.prepared.is_idle:
+            self.prepared.close()
+
+    def _apply(self, submissions: Sequence[Submission]) -> Collection[str]:
+        prepared = self.prepared
+        if prepared and submissions and all(map(runs.fits_prepared, submissions)):
+            try:
+                if not prepared.is_connected and prepared.is_worth_connecting():
+                    prepared.connect()
+                if prepared.is_connected:
+                    return prepared.run(runs.batch_values(submissions, self.name))
+            except Exception as error:  # The usual way reports the fault, if it lasts.
+                prepared.close()
+                if isinstance(error, TimeoutError):
+                    raise StoreUnavailable(str(error)) from None
+        with self.database.connect() as link:
+            return runs.apply(link, submissions, self.name, self._pending_timeout)
 
     def _has_store(self) -> bool:
         """Connecting would create a missing file, and old connections outlive a replaced one."""

@@ -30,7 +30,7 @@ _LINGER_SECONDS = 0.01  # how long an outcome waits for a claim to share a state
 _PAUSE_SECONDS = 0.1
 _PROBE_SECONDS = 0.3
 _LAST_WAIT_SECONDS = 15
-_LARGEST_BATCH = 100
+LARGEST_BATCH = 100
 UNUSED = Outcome("unused")
 
 
@@ -144,7 +144,8 @@ class Keeper:
             if self.reports.is_due:
                 with suppress(StoreError):  # Claims find out for themselves.
                     self.guard.report(self.reports)
-            if count := min(len(self._queue), _LARGEST_BATCH):
+            self.guard.close_if_idle()
+            if count := min(len(self._queue), LARGEST_BATCH):
                 self._settle([self._queue.popleft() for _ in range(count)], now)
         except StoreError as error:
             self.note_outage(error)

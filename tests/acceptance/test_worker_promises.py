@@ -271,9 +271,9 @@ def states(url):
     return dict(execute(url, "SELECT state, count(*) FROM taskq_fires GROUP BY state"))
 
 
-def flooded(site, *options, count=300):
+def flooded(site, *options, count=300, pool="prefork"):
     """A worker of two processes that is well into a flood of quick fires."""
-    worker = site.project.worker(*options, pool="prefork", concurrency=2)
+    worker = site.project.worker(*options, pool=pool, concurrency=2)
     worker.freeze()
     site.flood("note", count)
     worker.thaw()
@@ -300,11 +300,15 @@ def test_a_flood_is_claimed_on_the_event_loop_and_never_ahead_of_the_pool(make_s
 
 
 @on_redis
-@pytest.mark.parametrize("fault", ["stall", "refuse"])
-def test_an_outage_in_a_flood_loses_and_doubles_nothing(make_site, migrated_url, proxy_to, fault):
+@pytest.mark.parametrize(
+    ("pool", "fault"), [("prefork", "stall"), ("prefork", "refuse"), ("gevent", "stall")]
+)
+def test_an_outage_in_a_flood_loses_and_doubles_nothing(
+    make_site, migrated_url, proxy_to, pool, fault
+):
     proxy = proxy_to(migrated_url)
     site = make_site(taskq_url=proxy.url)
-    worker = flooded(site)
+    worker = flooded(site, pool=pool)
     getattr(proxy, fault)()
     worker.wait_for_log("Fires wait")
     proxy.resume()

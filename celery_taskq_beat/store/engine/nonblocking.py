@@ -1,10 +1,12 @@
-"""One prepared statement on a PostgreSQL connection of its own, for use on an event loop.
+"""One prepared statement on a PostgreSQL connection of its own, fit for use on an event loop.
 
 It goes straight to the driver: planning it anew and passing it through SQLAlchemy would each cost
 several times as much as running it.
 """
 
 import json
+import selectors
+import time
 from collections.abc import Callable, Mapping
 from hashlib import blake2b
 from typing import Any
@@ -14,9 +16,12 @@ from sqlalchemy.dialects.postgresql.base import PGDialect
 
 from celery_taskq_beat.store.engine.database import Database
 
+_BUSY_SECONDS = 0.05  # Two uses within this time are worth a connection.
+_IDLE_SECONDS = 2  # After this it is to be closed, before a firewall or the server can drop it.
+
 
 class NonblockingStatement:
-    """Only `connect` waits for the server. After an exception of any kind, call `close`."""
+    """Only `connect` and `run` wait for the server. After any exception, call `close`."""
 
     def __init__(self, database: Database, statement: ClauseElement, timeout: float) -> None:
         compiled: Any = statement.compile(
@@ -24,7 +29,8 @@ class NonblockingStatement:
             schema_translate_map={None: database.schema} if database.schema else None,
             render_schema_translate=bool(database.schema),
         )
-        self._database = database
+        self._database, self._timeout = database, timeout
+        self.used_at = self._connect_at = float("-inf")
         self._parameters: list[str] = compiled.positiontup
         # Named after its text, it cannot be mistaken for another on a session that is shared.
         self._name = f"taskq_{blake2b(compiled.string.encode(), digest_size=12).hexdigest()}"
@@ -47,6 +53,18 @@ class NonblockingStatement:
     def is_connected(self) -> bool:
         return self._driver is not None
 
+    @property
+    def is_idle(self) -> bool:
+        return time.monotonic() > self.used_at + _IDLE_SECONDS
+
+    def is_worth_connecting(self) -> bool:
+        """To be asked each time that the statement would have been of use."""
+        before, self.used_at = self.used_at, time.monotonic()
+        if self.used_at > before + _BUSY_SECONDS or self.used_at < self._connect_at:
+            return False
+        self._connect_at = self.used_at + _IDLE_SECONDS
+        return True
+
     def connect(self) -> None:
         engine = self._database.engine
         pooled = engine.raw_connection()
@@ -61,6 +79,7 @@ class NonblockingStatement:
     def send(self, bound: Mapping[str, Any]) -> None:
         """Each value is text or, as for `Dialect.among`, a list. It must fit a socket's buffer."""
         assert self._driver
+        self.used_at = time.monotonic()
         values = [bound[name] for name in self._parameters]
         texts = [each if isinstance(each, str) else json.dumps(each) for each in values]
         prepare = "" if self._is_prepared else self._prepare
@@ -76,6 +95,16 @@ class NonblockingStatement:
         except Exception as error:
             self._sessions_change |= self._name in str(error)
             raise
+
+    def run(self, bound: Mapping[str, Any]) -> list[str]:
+        """Sends and receives. Raises `TimeoutError` if the server stays silent."""
+        self.send(bound)
+        with getattr(selectors, "PollSelector", selectors.SelectSelector)() as selector:
+            selector.register(self.fileno(), selectors.EVENT_READ)
+            while selector.select(self._timeout):
+                if (rows := self.receive()) is not None:
+                    return rows
+        raise TimeoutError(f"It gave no answer within {self._timeout:g} s.")
 
     def close(self) -> None:
         driver, self._driver = self._driver, None

@@ -9,6 +9,6 @@ request       one message's way: claim, run, record, acknowledge
 execution     the part of that which happens in the pool
 waiting       messages that may not start yet
 fast_path     claims on the event loop, in a flood
-prefork       jobs in the pool while the event loop is not running
+prefork       jobs in that pool: handing them out, and hearing from them without a broker
 chord_poller  recognises Celery's own task that waits for a chord
 """

@@ -12,32 +12,34 @@ from typing import Any
 
 from celery_taskq_beat.rules.starting import RUN
 from celery_taskq_beat.store import runs
+from celery_taskq_beat.store.engine.nonblocking import NonblockingStatement
 from celery_taskq_beat.worker.guard import TIMEOUT_SECONDS
-from celery_taskq_beat.worker.keeper import Keeper, Ticket
+from celery_taskq_beat.worker.keeper import LARGEST_BATCH, Keeper, Ticket
 
 logger = logging.getLogger(__name__)
 
-_BUSY_SECONDS = 0.05  # Two claims within this time are worth a second connection.
-_IDLE_SECONDS = 2  # Then it is closed, before a firewall or the server can drop it.
-_LARGEST_BATCH = 16
+_LONGEST_WAIT_SECONDS = 0.005
 
 
 class FastPath:
     """Between `start` and `stop`, it is used on the event loop only."""
 
-    def __init__(self, hub: Any, keeper: Keeper) -> None:
+    def __init__(self, hub: Any, keeper: Keeper, statement: NonblockingStatement) -> None:
         self._hub, self._keeper = hub, keeper
-        self._statement = keeper.guard.nonblocking_batch()
+        self._statement = statement
         self._waiting: list[Ticket] = []
         self._sent: list[Ticket] = []
         self._fd: int | None = None  # while the hub watches it
-        self._used_at = self._connect_at = float("-inf")
         self._timer: Any = None
+        # A commit takes longer than a quick task. So the next statement waits for the tasks that
+        # the last one started, though for no longer than that one took, and then serves them all.
+        self._awaited: set[str] = set()
+        self._awaited_until = 0.0
+        self._alarm: Any = None
 
     def start(self) -> None:
-        if self._statement:
-            self._hub.on_tick.add(self._send)
-            self._timer = self._hub.call_repeatedly(0.5, self._close_if_silent)
+        self._hub.on_tick.add(self._send)  # just before the loop waits
+        self._timer = self._hub.call_repeatedly(0.5, self._close_if_silent)
 
     def stop(self) -> None:
         """The loop has ended, so the answer that is on its way is awaited here."""
@@ -45,33 +47,37 @@ class FastPath:
             self._timer.cancel()
             self._timer = None
             self._hub.on_tick.discard(self._send)
-            while self._sent and time.monotonic() < self._used_at + TIMEOUT_SECONDS:
+            while self._sent and not self._is_overdue():
                 time.sleep(0.002)
                 self._receive()
             self._close(is_outage=bool(self._sent))
 
     def submit(self, ticket: Ticket) -> None:
-        if self._timer and not self._keeper.is_down and runs.fits_batch(ticket.submission):
-            if self._statement and self._statement.is_connected:
-                self._waiting.append(ticket)
-                return
-            if not ticket.is_report:
-                self._connect_if_busy()
+        fits = self._timer and not self._keeper.is_down and runs.fits_prepared(ticket.submission)
+        if fits and self._statement.is_connected:
+            self._waiting.append(ticket)
+            if ticket.is_report:
+                self._awaited.discard(ticket.submission.attempt.token)
+                self._send()
+            self._set_alarm()
+            return
+        if fits and not ticket.is_report and self._statement.is_worth_connecting():
+            self._keeper.soon = self._statement.connect
         self._keeper.submit(ticket)
 
-    def _connect_if_busy(self) -> None:
-        now = time.monotonic()
-        if self._statement and now - self._used_at < _BUSY_SECONDS and now > self._connect_at:
-            self._connect_at = now + _IDLE_SECONDS
-            self._keeper.soon = self._statement.connect
-        self._used_at = now
+    def _set_alarm(self) -> None:
+        if self._waiting and self._awaited and not self._alarm:
+            self._alarm = self._hub.call_later(
+                self._awaited_until - time.monotonic(), self._awaited.clear
+            )
 
     def _send(self) -> None:
-        """Just before the loop waits, so that one statement carries all that this turn brought."""
-        if self._sent or not self._waiting or not self._statement:
+        if self._sent or self._awaited or not self._waiting:
             return
-        self._sent, self._waiting = self._waiting[:_LARGEST_BATCH], self._waiting[_LARGEST_BATCH:]
-        self._used_at = time.monotonic()
+        if self._alarm:
+            self._alarm.cancel()
+            self._alarm = None
+        self._sent, self._waiting = self._waiting[:LARGEST_BATCH], self._waiting[LARGEST_BATCH:]
         try:
             if self._fd is None:
                 self._fd = self._statement.fileno()
@@ -82,7 +88,7 @@ class FastPath:
             self._fail(error)
 
     def _receive(self) -> None:
-        if not (self._sent and self._statement):  # The server is hanging up.
+        if not self._sent:  # The server is hanging up.
             self._close()
             return
         try:
@@ -92,7 +98,11 @@ class FastPath:
             return
         if done is None:
             return
-        sent, self._sent = self._sent, []
+        sent, self._sent, now = self._sent, [], time.monotonic()
+        claims = (each.submission.attempt.token for each in sent if not each.submission.outcome)
+        self._awaited = set(done).intersection(claims)
+        self._awaited_until = now + min(now - self._statement.used_at, _LONGEST_WAIT_SECONDS)
+        self._set_alarm()
         with ExitStack() as answers:  # Each gets its answer, even if acting on one raises.
             for ticket in reversed(sent):
                 if ticket.submission.attempt.token in done:
@@ -105,21 +115,24 @@ class FastPath:
         logger.debug("A batch of claims goes the slow way: %s", type(error).__name__)
         self._close()
 
+    def _is_overdue(self) -> bool:
+        return time.monotonic() > self._statement.used_at + TIMEOUT_SECONDS
+
     def _close_if_silent(self) -> None:
-        limit = TIMEOUT_SECONDS if self._sent else _IDLE_SECONDS
-        if time.monotonic() > self._used_at + limit:
-            if self._sent:  # The loop itself may have been held up.
-                self._receive()
-            self._close(is_outage=bool(self._sent))
+        if self._sent and self._is_overdue():
+            self._receive()  # The loop itself may have been held up.
+            self._close(is_outage=bool(self._sent) and self._is_overdue())
+        elif not self._sent and self._statement.is_idle:
+            self._close()
 
     def _close(self, *, is_outage: bool = False) -> None:
         if self._fd is not None:
             self._hub.remove(self._fd)
-        if self._statement:
-            self._statement.close()
+        self._statement.close()
         for ticket in self._sent:
             ticket.was_sent = True
         tickets, self._sent, self._waiting, self._fd = self._sent + self._waiting, [], [], None
+        self._awaited, self._alarm = set(), None
         if is_outage:
             self._keeper.note_outage(f"It gave no answer within {TIMEOUT_SECONDS} s.")
         for ticket in tickets:

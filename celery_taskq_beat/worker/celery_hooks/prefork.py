@@ -1,8 +1,15 @@
-"""Keeps track of fires in the prefork pool while Celery's event loop is not running."""
+"""Does for a fire's job in the prefork pool what the event loop does late, or not at all."""
 
 from typing import Any
 
 from billiard.pool import EX_RECYCLE
+
+
+def write_at_once(pool: Any, hub: Any) -> None:
+    """Gives the next job to an idle process, which saves the loop a turn."""
+    processes = pool._pool
+    if idle := processes._all_inqueues - processes._busy_workers - processes._active_writes:
+        hub.consolidate_callback([idle.pop()])
 
 
 def never_started(job: Any) -> bool:

@@ -47,7 +47,11 @@ class Reception:
         self.waiting = WaitingRoom(consumer, self.keeper)
         # Celery then offers a request only when a process is free, and on its event loop.
         self.waits_on_loop = bool(consumer.hub and consumer.pool.uses_semaphore)
-        self._fast_path = FastPath(consumer.hub, self.keeper) if self.waits_on_loop else None
+        self._fast_path: FastPath | None = None
+        if (statement := guard.nonblocking_batch()) and self.waits_on_loop:
+            self._fast_path = FastPath(consumer.hub, self.keeper, statement)
+        else:
+            guard.prepared = statement
         self.submit = (self._fast_path or self.keeper).submit
         consumer.ensure_connected = partial(self._reconnect, consumer.ensure_connected)
         self._posts: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
@@ -82,6 +86,7 @@ class Reception:
             request.is_abandoned = True
         if self._fast_path:
             self._fast_path.stop()
+        if self.waits_on_loop:
             self.keeper.flush()
             self._make_posted_calls()  # Claims that were granted too late are given back.
         for request, job in tuple(self.jobs.items()):

@@ -22,6 +22,7 @@ from celery_taskq_beat.model.values import printable
 from celery_taskq_beat.rules.attempts import Attempt, Outcome, Submission
 from celery_taskq_beat.rules.starting import ALIVE, UNANSWERED, UNRECORDED, Verdict
 from celery_taskq_beat.worker import follow_ups
+from celery_taskq_beat.worker.celery_hooks import prefork
 from celery_taskq_beat.worker.celery_hooks.execution import execute
 from celery_taskq_beat.worker.keeper import UNUSED, Ticket
 from celery_taskq_beat.worker.outcomes import describe, outcome_of
@@ -224,7 +225,8 @@ class FireRequest(Request):
         return self.attempt.token, trace, self._type, self.id, self._request_dict, *body
 
     def _submit(self) -> None:
-        job = self._reception.consumer.pool.apply_async(
+        consumer = self._reception.consumer
+        job = consumer.pool.apply_async(
             execute,
             args=self._arguments(),
             accept_callback=self.on_accepted,
@@ -240,6 +242,7 @@ class FireRequest(Request):
             self._apply_result = ref(job)
             if self._reception.waits_on_loop:
                 self._reception.jobs[self] = job
+                prefork.write_at_once(consumer.pool, consumer.hub)
 
     def _run_here(self) -> list[Any] | None:
         if not self._claim():
