@@ -81,6 +81,7 @@ class Settings:
     auto_disable_threshold: int = _setting(3, _positive)
     pending_timeout: timedelta = _setting(timedelta(hours=1), values.period)
     history_retention: timedelta = _setting(timedelta(days=7), values.period)
+    audit_retention: timedelta = _setting(timedelta(days=400), values.period)
     max_payload_size: int = _setting(1024 * 1024, _positive)
     encryption_keys: tuple[str, ...] = _setting((), _keys)
     context: Callable[[], Any] | None = _setting(None, _function)

@@ -36,7 +36,7 @@ def revised(
     call, payload = Call(row.actor, (), {}, {}), row.payload
     if changes.keys() & {*_CALL_FIELDS, "payload_factory"}:
         call = _revised_call(runtime, row, spec, changes)
-        payload = runtime.codec.encode(call)
+        payload = runtime.codec.unless_same(row.payload, runtime.codec.encode(call))
     definition = DefinitionBuilder(runtime).define(spec, call, payload)
     if when is None:
         definition = definition._replace(kind=row.kind, expression=row.expression)

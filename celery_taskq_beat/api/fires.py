@@ -21,6 +21,7 @@ from celery_taskq_beat.model import (
     Source,
     values,
 )
+from celery_taskq_beat.model.changes import NewChange
 from celery_taskq_beat.model.rows import LAZY_ARGUMENTS, ScheduleRow
 from celery_taskq_beat.publisher.outbox import send_now
 from celery_taskq_beat.rules.healing import Unstarted, counted_from, is_late
@@ -28,6 +29,7 @@ from celery_taskq_beat.rules.life_cycle import Transition
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.schedules.declarations import Declarations
 from celery_taskq_beat.schedules.factory_calls import FactoryCall
+from celery_taskq_beat.store import changes as audit_trail
 from celery_taskq_beat.store import fires, history, schedules, unstarted
 from celery_taskq_beat.store.engine.bulk import CHUNK
 from celery_taskq_beat.store.engine.link import Link
@@ -121,9 +123,11 @@ def resend(
         if is_unstarted:
             _, copy = _lock_unstarted(link, old.id, found.state)
             unstarted.resend(link, old.id, sender, copy, late=False)
+            _record_resend(link, old, copy=(copy - 1, copy))
             return copy
         _resendable(link, old.id, lock=True)
         fires.mark_resent(link, old.id, fire.id)
+        _record_resend(link, old, resent_as=(None, fire.id))
         return on_demand.insert(link, fire, now, sender)
 
     admitted = on_demand.fire_now(
@@ -143,9 +147,15 @@ def _send_next_copy(runtime: Runtime, fire: NewFire, call: Call, connection: obj
         seen, copy = _lock_unstarted(link, fire.id, FireState.SENT)
         late = is_late(seen, link.now(), runtime.settings.pending_timeout)
         unstarted.resend(link, fire.id, sender, copy, late=late or None)
+        _record_resend(link, fire, copy=(copy - 1, copy))
         leased_at = time.monotonic()
     if sender:
         send_now(runtime, Outgoing(fire, copy, call), leased_at)
+
+
+def _record_resend(link: Link, fire: NewFire, **fields: tuple[Any, Any]) -> None:
+    about = (fire.actor, fire.name, fire.schedule_id, fire.run_key, fire.id)
+    audit_trail.record(link, [NewChange("resent", *about, fields)])
 
 
 def _lock_unstarted(link: Link, fire_id: str, state: FireState) -> tuple[Unstarted, int]:

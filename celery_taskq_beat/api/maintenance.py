@@ -86,7 +86,7 @@ def set_limit(
     runtime.require_shared("A cap")
     limit = get_limit(actor, app=app, connection=connection)
     prepare_for_caller(runtime, limit.actor)
-    with runtime.writing(connection, one_statement=True) as link:
+    with runtime.writing(connection) as link:
         actors.set_cap(link, limit.actor, cap)
     return limit._replace(stored=cap)
 

@@ -14,6 +14,7 @@ from celery_taskq_beat.fires import context
 from celery_taskq_beat.fires.admission import policy_of
 from celery_taskq_beat.fires.calls import app_of, call_of, check_arguments, name_of, task_named
 from celery_taskq_beat.model import Call, Holder, values
+from celery_taskq_beat.model.changes import current_author
 from celery_taskq_beat.model.ids import fire_ids
 from celery_taskq_beat.model.rows import OneOffRow
 from celery_taskq_beat.runtime import Runtime
@@ -99,7 +100,7 @@ def schedule_many(
 def cancel_scheduled(run_key: str, *, app: Celery | None = None, connection: Any = None) -> bool:
     """`True` if it removed the pending entry, which then never runs."""
     run_key = values.key("run_key", run_key)
-    with Runtime.of(app).writing(connection, one_statement=True) as link:
+    with Runtime.of(app).writing(connection) as link:
         return pending_one_offs.cancel(link, run_key)
 
 
@@ -137,7 +138,8 @@ def _store(runtime: Runtime, one_offs: Sequence[OneOff], connection: Any) -> lis
     rows = [row_of(runtime, one_off, next(ids), now, headers) for one_off in one_offs]
     for actor in {row.actor for row in rows}:
         policy_of(runtime.app, actor)
-    with runtime.writing(connection, one_statement=len(rows) == 1) as link:
+    is_one_statement = len(rows) == 1 and current_author().is_application
+    with runtime.writing(connection, one_statement=is_one_statement) as link:
         holders = keys.holders(link, [row.idempotency_key for row in rows if row.idempotency_key])
         latest = {row.run_key: row for row in rows if row.idempotency_key not in holders}
         replaced = pending_one_offs.put(link, list(latest.values()))

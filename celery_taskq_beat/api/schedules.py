@@ -8,6 +8,7 @@ from celery import Celery
 
 from celery_taskq_beat.api.editing import require_beats_can_read, require_storable
 from celery_taskq_beat.api.handle import ScheduleHandle, label_of, require_not_code_owned
+from celery_taskq_beat.codec import Codec
 from celery_taskq_beat.errors import InvalidInput, NotFound, ScheduleExists, nearest, quoted
 from celery_taskq_beat.fires import context
 from celery_taskq_beat.fires.calls import app_of, call_of, check_arguments, name_of
@@ -76,7 +77,7 @@ def create_schedules(
             raise InvalidInput(gap)
         rows[row.identity] = row
     with runtime.writing(connection) as link:
-        stored = store_rows(link, list(rows.values()), now, replace=replace)
+        stored = store_rows(link, runtime.codec, list(rows.values()), now, replace=replace)
     return [ScheduleHandle(runtime, row) for row in stored]
 
 
@@ -97,7 +98,7 @@ def definition_of(
 
 
 def store_rows(
-    link: Link, rows: Sequence[ScheduleRow], now: datetime, *, replace: bool
+    link: Link, codec: Codec, rows: Sequence[ScheduleRow], now: datetime, *, replace: bool
 ) -> list[ScheduleRow]:
     """Checks every row before writing any, so a refusal leaves a caller's transaction clean."""
     require_beats_can_read(link, rows)
@@ -117,7 +118,8 @@ def store_rows(
             if (old := locked.get(row.identity)) is None:
                 raise ScheduleExists(f"{label_of(*row.identity)} changed meanwhile. Try again.")
             _require_replaceable(old, replace)
-            new = edits.taken_over(old, row.definition, now)
+            payload = codec.unless_same(old.payload, row.payload)
+            new = edits.taken_over(old, row.definition._replace(payload=payload), now)
             if row.disabled_by and not old.disabled_by:
                 new = edits.disabled(new, "operator", row.disabled_note, now)
             changed.append(new)

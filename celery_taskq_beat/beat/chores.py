@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 
 from celery_taskq_beat.model import RUN_RENEWAL
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.store import consumers, pruning, runs
+from celery_taskq_beat.store import changes, consumers, pruning, runs
 from celery_taskq_beat.store.due import Look
 from celery_taskq_beat.store.engine.database import Database
 
@@ -59,12 +59,13 @@ class DeadWorkerCheck:
 
 
 class Pruner:
-    """Deletes history that is older than its retention, a page at each tick."""
+    """Deletes history and changes that are past their retention, a page at each tick."""
 
     def __init__(self, runtime: Runtime, database: Database) -> None:
         self._database = database
         self._time = runtime.monotonic
         self._retention = runtime.settings.history_retention
+        self._audit_retention = runtime.settings.audit_retention
         self._rests_until = self._rescans_at = -math.inf
         self._pruned_up_to = self._early_up_to = ""
         # With the default file, workers on other hosts never report.
@@ -86,6 +87,8 @@ class Pruner:
             pruned = pruning.prune_fires(link, cutoff, self._pruned_up_to)
             early = pruning.prune_early_fires(link, cutoff, now, self._early_up_to)
             has_more = pruning.prune_skips(link, cutoff) or pruned.has_more or early.has_more
+            has_more |= changes.prune(link, trusted_now - self._audit_retention)
+            has_more |= changes.prune(link, cutoff, only_routine=True)
             consumers.forget_old(link, trusted_now)
         self._pruned_up_to = pruned.last_id
         self._early_up_to = early.last_id if early.has_more else ""

@@ -8,15 +8,18 @@ from datetime import timedelta
 from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.fires.admission import open_ledger, policy_of
 from celery_taskq_beat.model import Call, Outgoing, Policy, values
+from celery_taskq_beat.model.changes import BEAT
 from celery_taskq_beat.model.events import Activity, about_fire, about_schedule
 from celery_taskq_beat.model.ids import fire_ids
 from celery_taskq_beat.model.rows import OneOffRow, ScheduleRow
 from celery_taskq_beat.rules.admission import Earlier, Ledger
+from celery_taskq_beat.rules.changes import of_auto_disables
 from celery_taskq_beat.rules.claims import OneOffDecisions, Patience, Plan, SlotDecisions
 from celery_taskq_beat.rules.healing import counted_from
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import (
     blocking,
+    changes,
     due,
     fires,
     history,
@@ -81,6 +84,9 @@ class Claimer:
                     outcome.decide(plan)
             blocking.revoke(link, replaced)
             due.advance(link, queue, outcome.progress)
+            if queue == "schedules":
+                disabled = of_auto_disables((plan.row for plan in won), outcome.progress)
+                changes.record(link, disabled, author=BEAT)
             fires.insert(link, [fire for fire, _ in outcome.fires], now, self._beat_id)
             fires.insert_failed(link, outcome.failed, now)
             history.add_skips(link, outcome.skips, now)

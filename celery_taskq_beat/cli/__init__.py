@@ -13,6 +13,7 @@ SECTIONS = {
         "list": "looking:list_",
         "show": "looking:show",
         "history": "looking:history",
+        "changes": "changes:changes",
         "next": "preview:next_",
         "admin": "admin:admin",
     },
@@ -69,9 +70,10 @@ class _LazyGroup(click.Group):
                 )
 
     def invoke(self, ctx: click.Context) -> Any:
-        from celery_taskq_beat.cli.support import plain_errors
+        from celery_taskq_beat.cli.support import plain_errors, system_user
+        from celery_taskq_beat.model.changes import through
 
-        with plain_errors():
+        with plain_errors(), through("command", system_user()):
             return super().invoke(ctx)
 
 

@@ -1,5 +1,7 @@
 """What every command needs: the app, common options, questions, progress and one-line errors."""
 
+import getpass
+import os
 import re
 import sys
 import time
@@ -37,6 +39,14 @@ def current_app(*, with_tasks: bool = False) -> Celery:
         app.loader.import_default_modules()
         app.finalize(auto=True)
     return app
+
+
+def system_user() -> str:
+    """Under sudo, the person who called it."""
+    try:
+        return os.environ.get("SUDO_USER") or getpass.getuser()
+    except (KeyError, OSError):  # A container may run under an id that has no name.
+        return f"uid {os.getuid()}"
 
 
 def use_schedule_file(name: str) -> None:

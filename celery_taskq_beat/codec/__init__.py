@@ -117,6 +117,14 @@ class Codec:
         plain, cipher = self._unseal(stored)
         return None if cipher is next(iter(self._ciphers), None) else self.seal(plain)
 
+    def unless_same(self, stored: bytes, new: bytes) -> bytes:
+        """`new`, or `stored` if that holds the same. Equal values encrypt differently each time."""
+        if self._ciphers and stored != new:
+            with suppress(UnreadablePayload):
+                if self._unseal(stored) == self._unseal(new):
+                    return stored
+        return new
+
     def decode(self, actor: str, stored: bytes) -> Call:
         head, _, body = self._unseal(stored)[0].partition(b"\n")
         if not head.startswith(_PLAIN):

@@ -10,6 +10,7 @@ from celery_taskq_beat.importers import SOURCES, celerybeat, crontab, document, 
 from celery_taskq_beat.importers.preparing import Preparer
 from celery_taskq_beat.importers.records import ImportReport, OnProgress
 from celery_taskq_beat.importers.storing import Storer
+from celery_taskq_beat.model.changes import current_author, through
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.schedules.reconciling import require_own_store
 from celery_taskq_beat.store import beats, schema
@@ -63,7 +64,8 @@ def import_from(
         with database.connect() if dry_run else database.transaction() as link:
             # The lock keeps out other imports, and beats that reconcile.
             require_own_store(beats.read_tenancy(link, lock=not dry_run), runtime.app)
-            Storer(runtime, link, report).store(cargo, on_progress)
+            with through("import", current_author().who):
+                Storer(runtime, link, report).store(cargo, on_progress)
     return report
 
 

@@ -19,7 +19,7 @@ from celery_taskq_beat.model import Holder
 from celery_taskq_beat.model.ids import fire_ids
 from celery_taskq_beat.model.rows import Identity, OneOffRow, ScheduleRow
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.store import actors, keys, schedules, transfer
+from celery_taskq_beat.store import actors, changes, keys, schedules, transfer
 from celery_taskq_beat.store import one_offs as pending_one_offs
 from celery_taskq_beat.store.engine.bulk import chunks
 from celery_taskq_beat.store.engine.link import Link
@@ -163,6 +163,10 @@ class Storer:
             )
         if self._writes:
             pending_one_offs.remove(self._link, [row.id for row in imported])
+            change_of = pending_one_offs.change_of
+            changes.record(
+                self._link, [change_of(r, "cancelled", r.run_at, None) for r in imported]
+            )
             held = map(merging.receipt_of, imported)
             keys.release(self._link, [(key, receipts[key].fire_id) for key in held])
 

@@ -62,6 +62,7 @@ class Author(NamedTuple):
         return self.who is None and self.via == "python"
 
 
+BEAT = Author(None, "beat")
 _APPLICATION = Author(None, "python")
 _author = ContextVar("taskq_author", default=_APPLICATION)
 current_author = _author.get

@@ -37,22 +37,23 @@ def subject_of(change: Change) -> str:
     return schedule_label(change.actor, change.name)
 
 
-def differences_of(change: Change) -> list[str]:
+def differences_of(change: Change, zone: str = "UTC") -> list[str]:
     """A line for each field, such as `jitter: 0 s -> 30 s`."""
     lines = []
     for name, (before, after) in change.fields.items():
         if name == ARGUMENTS:
             lines.append("arguments: changed")
         elif change.action in ("deleted", "cancelled"):
-            lines.append(f"{name}: was {_in_words(name, before)}")
+            lines.append(f"{name}: was {_in_words(name, before, zone)}")
         elif before is not None:
-            lines.append(f"{name}: {_in_words(name, before)} -> {_in_words(name, after)}")
+            old, new = _in_words(name, before, zone), _in_words(name, after, zone)
+            lines.append(f"{name}: {old} -> {new}")
         elif after is not None:
-            lines.append(f"{name}: {_in_words(name, after)}")
+            lines.append(f"{name}: {_in_words(name, after, zone)}")
     return lines
 
 
-def _in_words(name: str, value: Any) -> str:
+def _in_words(name: str, value: Any, zone: str) -> str:
     if value is None or value == []:
         return "none"
     if isinstance(value, bool):
@@ -60,5 +61,5 @@ def _in_words(name: str, value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(map(str, value))
     if name in _INSTANTS:
-        return local_time(datetime.fromisoformat(value))
+        return local_time(datetime.fromisoformat(value), zone)
     return span(timedelta(seconds=value), units=4) if name in _SPANS else str(value)

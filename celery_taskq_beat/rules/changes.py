@@ -1,11 +1,12 @@
 """What the audit trail says about a schedule that is created, edited or deleted."""
 
+from collections.abc import Iterable
 from operator import attrgetter
 from typing import Any
 
 from celery_taskq_beat.model.changes import ARGUMENTS, ChangeAction, Fields, NewChange
 from celery_taskq_beat.model.options import STORED_OPTIONS
-from celery_taskq_beat.model.rows import ScheduleRow
+from celery_taskq_beat.model.rows import Progress, ScheduleRow
 
 # Each field that is recorded, with the value that goes without saying in a new schedule.
 _USUAL: dict[str, Any] = {
@@ -50,3 +51,17 @@ def of_edit(old: ScheduleRow, new: ScheduleRow) -> NewChange | None:
     elif "disabled_by" in fields:
         action = "disabled" if new.disabled_by else "enabled"
     return about(new, action, fields) if fields else None
+
+
+def of_auto_disables(rows: Iterable[ScheduleRow], progress: Iterable[Progress]) -> list[NewChange]:
+    """The error is left out, since a factory's may quote arguments."""
+    strikes = {step.id: step.consecutive_failures for step in progress if step.disabled_by}
+    return [
+        about(
+            row,
+            "disabled",
+            {"disabled_by": (None, "auto"), "consecutive_failures": (None, strikes[row.id])},
+        )
+        for row in (rows if strikes else ())
+        if row.id in strikes
+    ]

@@ -140,6 +140,7 @@ class Declarations:
         self.problems: list[str] = []
         self.warnings: list[str] = []
         self.left_alone: dict[Identity, str] = {}  # with the stored digests
+        self.codec = runtime.codec
         self._runtime = runtime
         self._builder = DefinitionBuilder(runtime)
         self._gather(added or {})
@@ -187,7 +188,7 @@ class Declarations:
     def _add(
         self, spec: CronScheduleSpec, last_run_at: datetime | None, *, in_beat_schedule: bool
     ) -> Identity:
-        runtime, codec = self._runtime, self._runtime.codec
+        runtime, codec = self._runtime, self.codec
         given = (spec.actor, spec.args, spec.static_payload, spec.options)
         call = call_of(runtime.app, *given, may_be_remote=in_beat_schedule)
         is_lazy = any(isinstance(v, BeatLazyFunc) for v in (*call.args, *call.kwargs.values()))

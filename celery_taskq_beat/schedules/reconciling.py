@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from celery import Celery
 
 from celery_taskq_beat.errors import StoreNotReady
+from celery_taskq_beat.model.changes import current_author, through
 from celery_taskq_beat.model.rows import Identity, ScheduleRow
 from celery_taskq_beat.rules import reconcile
-from celery_taskq_beat.rules.reconcile import Changes
+from celery_taskq_beat.rules.reconcile import Changes, Declaration
 from celery_taskq_beat.schedules.declarations import BEAT_ONLY_PREFIX, Declarations
 from celery_taskq_beat.store import backfills, beats, schedules
 from celery_taskq_beat.store.beats import Tenancy
@@ -87,14 +88,29 @@ def changes_in_steps(
     has_older_beats = any(beat.revision is None for beat in beats.live(link))
     for identities in chunks(sorted(differing - {*moved.values()})):
         former = [moved[identity] for identity in identities if identity in moved]
+        stored = schedules.by_identity(link, [*identities, *former], lock=lock)
         yield reconcile.changes(
-            {identity: declared[identity] for identity in identities if identity in declared},
-            schedules.by_identity(link, [*identities, *former], lock=lock),
+            {
+                identity: _sharing_payload(declared[identity], stored.get(identity), declarations)
+                for identity in identities
+                if identity in declared
+            },
+            stored,
             now,
             moved=moved,
             has_older_beats=has_older_beats,
             revert_auto_disables=revert_auto_disables,
         )
+
+
+def _sharing_payload(
+    declaration: Declaration, old: ScheduleRow | None, declarations: Declarations
+) -> Declaration:
+    """Keeps the audit trail from taking a fresh encryption for new arguments."""
+    if old is None:
+        return declaration
+    payload = declarations.codec.unless_same(old.payload, declaration.definition.payload)
+    return declaration._replace(definition=declaration.definition._replace(payload=payload))
 
 
 def apply(
@@ -105,9 +121,10 @@ def apply(
     for changes in changes_in_steps(
         link, declarations, revert_auto_disables=revert_auto_disables, lock=True
     ):
-        schedules.delete(link, [row.id for row in changes.replaced])
-        schedules.insert(link, changes.created)
-        schedules.save(link, [*changes.updated, *changes.retired, *changes.reverted])
+        with through("declaration", current_author().who):
+            schedules.delete(link, [row.id for row in changes.replaced])
+            schedules.insert(link, changes.created)
+            schedules.save(link, [*changes.updated, *changes.retired, *changes.reverted])
         backfills.cancel(link, [row.id for row in changes.retired])
         summary.add(changes)
     beats.write_tenancy(link, Tenancy(app_name(app), declarations.fingerprint))

@@ -4,6 +4,8 @@ from collections.abc import Collection
 
 from sqlalchemy import Executable, select
 
+from celery_taskq_beat.model.changes import NewChange
+from celery_taskq_beat.store import changes
 from celery_taskq_beat.store.engine.link import Link
 from celery_taskq_beat.store.engine.queries import rows_among
 from celery_taskq_beat.store.tables import actors
@@ -45,5 +47,6 @@ def _read(link: Link, lock: bool, skip_locked: bool) -> Executable:
 
 
 def set_cap(link: Link, actor: str, cap: int | None) -> None:
-    upsert = link.dialect.upsert(actors, ["actor"], lambda new: {"max_pending": new.max_pending})
-    link.execute(upsert.values(actor=actor, max_pending=cap))
+    if (before := lock(link, [actor])[actor]) != cap:
+        link.execute(actors.update().where(actors.c.actor == actor).values(max_pending=cap))
+        changes.record(link, [NewChange("capped", actor, fields={"max_pending": (before, cap)})])

@@ -5,9 +5,11 @@ from datetime import datetime
 from operator import attrgetter
 from typing import Any
 
-from sqlalchemy import Executable, Insert, Integer, bindparam, literal_column, null, select
+from sqlalchemy import Executable, Insert, Integer, Row, bindparam, literal_column, null, select
 
+from celery_taskq_beat.model.changes import ChangeAction, NewChange, current_author
 from celery_taskq_beat.model.rows import OneOffRow
+from celery_taskq_beat.store import changes
 from celery_taskq_beat.store.engine.bulk import CHUNK, insert_rows, update_rows
 from celery_taskq_beat.store.engine.dialects import by_index
 from celery_taskq_beat.store.engine.link import Link
@@ -23,8 +25,31 @@ _ONE = literal_column("1", Integer)  # PyMySQL takes no parameter after the rows
 def put(link: Link, rows: Sequence[OneOffRow]) -> set[str]:
     """Stores entries with distinct run keys, and gives the keys that replaced one.
 
-    A single entry takes a single statement, so it needs no transaction.
+    The application's own entries stay out of the audit trail. A single one of those takes a
+    single statement, so it needs no transaction.
     """
+    if current_author().is_application:
+        return _put(link, rows)
+    times = dict(rows_among(link, _times, [row.run_key for row in rows]))
+    replaced = _put(link, rows)
+    changes.record(
+        link, [change_of(row, "scheduled", times.get(row.run_key), row.run_at) for row in rows]
+    )
+    return replaced
+
+
+def change_of(
+    row: OneOffRow | Row[Any], action: ChangeAction, before: datetime | None, after: datetime | None
+) -> NewChange:
+    """The audit trail's record of an entry whose `run_at` was `before`, and is `after`."""
+    return NewChange(action, row.actor, run_key=row.run_key, fields={"run_at": (before, after)})
+
+
+def _times(link: Link) -> Executable:
+    return select(once.c.run_key, once.c.run_at).where(link.dialect.among(once.c.run_key, "keys"))
+
+
+def _put(link: Link, rows: Sequence[OneOffRow]) -> set[str]:
     if len(rows) == 1:
         result = link.execute(
             link.prepared(_put_one), dict(zip(_WRITTEN, _written(rows[0]), strict=True))
@@ -55,7 +80,18 @@ def _replaced(link: Link) -> Executable:
 
 
 def cancel(link: Link, run_key: str) -> bool:
-    return link.execute(link.prepared(_cancel), {"key": run_key}).rowcount > 0
+    """An application may cancel as often as it schedules, so its records are routine ones."""
+    row = link.execute(link.prepared(_lock_one), {"key": run_key}).first()
+    if row is None or not link.execute(link.prepared(_cancel), {"key": run_key}).rowcount:
+        return False
+    change = change_of(row, "cancelled", row.run_at, None)
+    changes.record(link, [change], routine=current_author().is_application)
+    return True
+
+
+def _lock_one(_link: Link) -> Executable:
+    query = select(*once.c["run_key", "actor", "run_at"]).where(once.c.run_key == bindparam("key"))
+    return query.with_for_update()
 
 
 def _cancel(_link: Link) -> Executable:

@@ -13,6 +13,8 @@ from typing import Any
 from sqlalchemy import String, Table, cast, select
 from sqlalchemy.exc import DataError
 
+from celery_taskq_beat.model.changes import BEAT, NewChange
+from celery_taskq_beat.store import changes as audit_trail
 from celery_taskq_beat.store.columns import Instant
 from celery_taskq_beat.store.engine.link import Link
 from celery_taskq_beat.store.tables import once, schedules
@@ -40,8 +42,18 @@ def set_aside_unreadable(link: Link, table: Table, now: datetime) -> bool:
             changes["error"] = error
         changes |= {"due_at": None, "version": table.c.version + 1}
         link.execute(table.update().where(chosen).values(changes))
+        if table is schedules:
+            _record_stop(link, row_id, error)
         logger.error("Row %d of %s is stopped. %s", row_id, table.name, error)
     return bool(bad_ids)
+
+
+def _record_stop(link: Link, schedule_id: int, note: str) -> None:
+    query = select(*schedules.c["actor", "name"]).where(schedules.c.id == schedule_id)
+    fields = {"disabled_by": (None, "operator"), "disabled_note": (None, note)}
+    for actor, name in link.execute(query).all():
+        stop = NewChange("disabled", actor, name, schedule_id, fields=fields)
+        audit_trail.record(link, [stop], author=BEAT)
 
 
 def _unreadable(link: Link, table: Table, columns: list[Any], ids: list[int]) -> list[int]:
