@@ -19,6 +19,9 @@ EventName = Literal[
     "cron-overlap-suppressed",
     "singleton-collision",
     "max-pending-exceeded",
+    "run failed",
+    "run lost",
+    "success overdue",
 ]
 
 

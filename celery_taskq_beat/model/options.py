@@ -126,6 +126,9 @@ class StoredOptions(Generic[Duration, Texts, Zone, Function]):
         "What a slot does while the previous fire is unfinished.",
         choices=Overlap,
     )
+    expect_success_within: Duration | None = _option(
+        None, "period", "Expect success within", "Longer than this with no success is a problem."
+    )
     identity_key: str | None = _option(
         None, "key", "Identity key", "The key that unique_for counts by."
     )

@@ -1,11 +1,11 @@
 """Schedules and one-offs as the store keeps them. The fields are columns."""
 
 from collections import namedtuple
-from datetime import datetime
+from datetime import UTC, datetime
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar, dataclass_transform
 
-from celery_taskq_beat.model import DisabledBy, Kind, Owner, ScheduleState, Skip, Source
+from celery_taskq_beat.model import DisabledBy, Kind, Owner, ScheduleState, Skip, SkipReason, Source
 from celery_taskq_beat.model.options import STORED_OPTIONS, StoredOptions
 
 if TYPE_CHECKING:
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 # The `payload_factory` of an entry with `BeatLazyFunc` arguments, which only its beat can evaluate.
 LAZY_ARGUMENTS = "celery.beat.BeatLazyFunc"
+_LONG_AGO = datetime(2000, 1, 1, tzinfo=UTC)
 
 Identity = tuple[str, str]
 Row = TypeVar("Row")
@@ -79,6 +80,10 @@ class ScheduleRow(Definition):
     last_fire_error: str | None = None
     last_fired_at: datetime | None = None
     run_count: int = 0
+    dropped_for: SkipReason | None = None
+    # From its tally. The tick reads rows without these two.
+    last_succeeded_at: datetime | None = None
+    failed_in_a_row: int = 0
     version: int = 1
     id: int = 0
     # A due backfill is its schedule's row with its own id, version and progress, and these three.
@@ -98,6 +103,11 @@ class ScheduleRow(Definition):
     @property
     def definition(self) -> Definition:
         return Definition._make(_definition_fields(self))
+
+    @property
+    def success_check_at(self) -> datetime | None:
+        """What saving the row writes: a beat is to work out at once when a success is due."""
+        return _LONG_AGO if self.expect_success_within else None
 
     @property
     def schedule_id(self) -> int:
@@ -136,6 +146,7 @@ class Progress(NamedTuple):
     last_fire_error: str | None
     local_slot: str | None
     carry: str | None
+    dropped_for: SkipReason | None
     disabled_by: DisabledBy | None = None
 
 

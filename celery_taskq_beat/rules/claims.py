@@ -14,7 +14,7 @@ from celery_taskq_beat.model import Call, Holder, NewFire, Skip, SkipReason, Sou
 from celery_taskq_beat.model.events import Event, EventName, about_fire, about_schedule
 from celery_taskq_beat.model.rows import LAZY_ARGUMENTS, OneOffRow, Progress, ScheduleRow
 from celery_taskq_beat.rules.admission import Ledger
-from celery_taskq_beat.rules.owed import Owed, due_at_of, timing_of
+from celery_taskq_beat.rules.owed import ON_TIME, Owed, due_at_of, timing_of
 from celery_taskq_beat.rules.position import bookmark, bookmark_after_claim
 from celery_taskq_beat.timing.calendars import calendars_in
 from celery_taskq_beat.timing.slots import next_slot
@@ -131,9 +131,11 @@ class SlotDecisions:
         self._now = now
         self._fire_ids = fire_ids
         self._patience = patience
+        self._dropped_for: SkipReason | None = None  # of the plan that is being decided
 
     def decide(self, plan: Plan) -> None:
         row, owed, payload, call, _ = plan
+        self._dropped_for = row.dropped_for
         if owed is None:
             setback = unreadable_timing(row, self._now, self._patience)
             self._fail(plan, row.next_slot, None, row.attempts, setback)
@@ -162,10 +164,16 @@ class SlotDecisions:
                 fire = fire_of(row, slot, source, next(self._fire_ids), call, payload)
                 self.fires.append((ledger.admit(fire, self._now, row.overlap), call))
                 fired += 1
+                if self._dropped_for and not owed.skipped and self._is_back_to_normal(fire):
+                    self._dropped_for = None
                 if row.max_runs and not row.backfill_of and row.run_count + fired >= row.max_runs:
                     following = None
                     break
         self._move_on(row, following, fired, held)
+
+    def _is_back_to_normal(self, fire: NewFire) -> bool:
+        """Missed slots stay a finding while the schedule is still catching up."""
+        return self._dropped_for != "missed" or self._now - fire.due_at <= ON_TIME
 
     def _move_on(self, row: ScheduleRow, slot: datetime | None, fired: int, held: bool) -> None:
         now = self._now
@@ -183,7 +191,7 @@ class SlotDecisions:
         self.progress.append(
             Progress(
                 row.id, 1, slot, due_at, held, attempts, None, fired, last_fired_at, strikes, error,
-                *bookmark_after_claim(row, slot),
+                *bookmark_after_claim(row, slot), self._dropped_for,
             )
         )  # fmt: skip
 
@@ -204,6 +212,7 @@ class SlotDecisions:
         progress = Progress(
             row.id, 1, slot, retry_at, row.held, attempts + 1, None, 0, row.last_fired_at, strikes,
             error, *bookmark(row, slot if retry_at else after, is_disabled=disables),
+            self._dropped_for,
         )  # fmt: skip
         if not retry_at:
             source = row.source
@@ -227,6 +236,7 @@ class SlotDecisions:
         slots: int = 1,
         partial: bool = False,
     ) -> None:
+        self._dropped_for = reason
         details: dict[str, object] = {"skipped_slots": slots, "skipped_slots_partial": partial}
         if reason == "singleton":
             details["detection_path"] = self._ledger.detection_path(row.actor)

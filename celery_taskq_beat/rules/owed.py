@@ -31,7 +31,7 @@ ON_TIME = timedelta(minutes=1)  # a slot that is no later than this has not been
 # The planner's cache key is every field but these, so a new option cannot be forgotten in it.
 _NO_BEARING_ON_SLOTS = (
     *("actor", "name", "payload", "payload_factory", "identity_key", "tags", "description"),
-    "run_at_start",
+    *("run_at_start", "expect_success_within"),
     "max_runs",  # It is applied to the plan afterwards.
 )
 _TIMING_COLUMNS = [name for name in Timing._fields if name != "seed"]

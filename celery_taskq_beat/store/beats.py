@@ -1,5 +1,7 @@
 """Beats' heartbeats, and the fingerprints of their declarations."""
 
+import json
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
@@ -10,6 +12,7 @@ from celery_taskq_beat.store.engine.link import Link
 from celery_taskq_beat.store.schema import HEAD
 from celery_taskq_beat.store.tables import beats, fingerprints, store
 
+_REFUSALS_KEPT = 10
 _STAMPED_AHEAD = timedelta(minutes=1)  # A later heartbeat is from a clock that was wrong.
 
 
@@ -19,6 +22,8 @@ class LiveBeat(NamedTuple):
     started_at: datetime
     seen_at: datetime
     revision: str | None  # `None` up to release 0.2.0
+    broker: str | None  # the same
+    refusals: str | None  # see `refusals_of`
     youth: int  # higher for a fingerprint that was first seen later
 
 
@@ -42,8 +47,23 @@ def remember_fingerprint(link: Link, fingerprint: str) -> None:
     link.execute(insert.values(fingerprint=fingerprint, first_seen_at=link.clock()))
 
 
-def heartbeat(link: Link, beat_id: str, fingerprint: str) -> None:
-    link.execute(link.prepared(_heartbeat), {"id": beat_id, "fingerprint": fingerprint})
+def heartbeat(
+    link: Link,
+    beat_id: str,
+    fingerprint: str,
+    broker: str | None = None,
+    refusals: Sequence[str] = (),
+) -> None:
+    """`refusals` says of each invalid declaration why it will not run."""
+    listed = json.dumps([len(refusals), refusals[:_REFUSALS_KEPT]]) if refusals else None
+    row = {"id": beat_id, "fingerprint": fingerprint, "broker": broker, "refusals": listed}
+    link.execute(link.prepared(_heartbeat), row)
+
+
+def refusals_of(beat: LiveBeat) -> tuple[int, list[str]]:
+    """How many of its declarations are invalid, and what is wrong with the first few."""
+    count, first = json.loads(beat.refusals or "[0, []]")
+    return count, first
 
 
 def _heartbeat(link: Link) -> Executable:

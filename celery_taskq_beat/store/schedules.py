@@ -26,7 +26,7 @@ from sqlalchemy import (
 from celery_taskq_beat.model import DisabledBy, ScheduleState
 from celery_taskq_beat.model.rows import Definition, Identity, ScheduleRow
 from celery_taskq_beat.rules.changes import of_creation, of_deletion, of_edit
-from celery_taskq_beat.store import changes, history
+from celery_taskq_beat.store import changes, history, outcomes
 from celery_taskq_beat.store.engine.arrays import array_for
 from celery_taskq_beat.store.engine.bulk import CHUNK, chunks, insert_rows, update_rows
 from celery_taskq_beat.store.engine.dialects import by_index
@@ -44,7 +44,7 @@ from celery_taskq_beat.store.tables import backfills, schedules
 from celery_taskq_beat.timing.calendars import PREFIX
 
 COLUMNS = tuple(name for name in ScheduleRow._fields if name in schedules.c)
-_WRITTEN = tuple(name for name in COLUMNS if name != "id")
+_WRITTEN = (*(name for name in COLUMNS if name != "id"), "success_check_at")
 _EDITED = ("id", *(name for name in _WRITTEN if name not in ("version", "run_count")))
 written = attrgetter(*_WRITTEN)
 _edited = attrgetter(*_EDITED)
@@ -77,13 +77,16 @@ def row_columns(**instead: Any) -> list[Any]:
     return [chosen.get(name, null()).label(name) for name in ScheduleRow._fields]
 
 
+_WITH_TALLY = row_columns(**outcomes.ROW_COLUMNS)
+
+
 def by_id(link: Link, schedule_id: int, *, lock: bool = False) -> ScheduleRow | None:
     rows = rows_among(link, _by_id, [schedule_id], lock)
     return ScheduleRow._make(rows[0]) if rows else None
 
 
 def _by_id(link: Link, lock: bool) -> Executable:
-    query = select(*row_columns()).where(link.dialect.among(schedules.c.id, "keys"))
+    query = select(*_WITH_TALLY).where(link.dialect.among(schedules.c.id, "keys"))
     return by_index(query, schedules).order_by(schedules.c.id).with_for_update() if lock else query
 
 
@@ -124,7 +127,7 @@ def _groups(identities: list[Identity]) -> Iterator[tuple[list[str], list[str]]]
 
 
 def _by_identity(link: Link, only_ids: bool) -> Executable:
-    columns = schedules.c["actor", "name", "id"] if only_ids else row_columns()
+    columns = schedules.c["actor", "name", "id"] if only_ids else _WITH_TALLY
     query, actor, name = select(*columns), schedules.c.actor, schedules.c.name
     if not link.dialect.has_arrays:
         return query.where(link.dialect.among(actor, "actors"), link.dialect.among(name, "names"))
@@ -144,7 +147,7 @@ def page(
     state: ScheduleState | None = None,
 ) -> list[ScheduleRow]:
     """The next schedules in order of identity."""
-    columns = row_columns(payload=light_payload(schedules))
+    columns = row_columns(payload=light_payload(schedules), **outcomes.ROW_COLUMNS)
     conditions: list[Any] = [STATES[state]] if state else []
     conditions += [schedules.c.actor == actor] if actor is not None else []
     conditions += [has_tag(schedules, tag)] if tag is not None else []

@@ -132,6 +132,9 @@ schedules = Table(
     Column("catch_up_window", Double, nullable=False),  # seconds
     Column("jitter", Double, nullable=False),  # seconds
     Column("max_runs", Integer),
+    Column("expect_success_within", Double),  # seconds
+    Column("success_check_at", Instant),  # its success cannot become overdue before this
+    Column("dropped_for", String(16)),  # why its latest slots were dropped, until one fires on time
     Column("overlap", String(16), nullable=False),
     Column("identity_key", Exact()),
     Column("payload_factory", Exact()),
@@ -154,6 +157,8 @@ schedules = Table(
     Index("taskq_schedules_at_start", "run_at_start"),
     _sparse_index("taskq_schedules_disabled", "disabled_by"),
     _sparse_index("taskq_schedules_declared", "declaration"),
+    _sparse_index("taskq_schedules_success_check", "success_check_at"),
+    _sparse_index("taskq_schedules_dropped", "dropped_for"),
     Index(
         "taskq_schedules_failing",
         "consecutive_failures",
@@ -248,6 +253,29 @@ fires = Table(
     _sparse_index("taskq_fires_identity", "identity_key", "unique_until"),
 )
 
+# See `rules.outcomes.Tally`. It is apart from the schedule, so counting never waits for an edit.
+tallies = Table(
+    "taskq_tallies",
+    metadata,
+    Column("schedule_id", BigInteger, primary_key=True, autoincrement=False),
+    Column("last_succeeded_at", Instant),
+    Column("failed_in_a_row", Integer, nullable=False),
+    Column("suppressed_in_a_row", Integer, nullable=False),
+    Column("last_mishap", String(16)),
+    Column("overdue_since", Instant),
+    _sparse_index("taskq_tallies_mishap", "last_mishap"),
+    _sparse_index("taskq_tallies_overdue", "overdue_since"),
+)
+
+# The ends of fires that have been counted, of those since the store's `counted_until`.
+counted = Table(
+    "taskq_counted",
+    metadata,
+    Column("seen_at", Instant, primary_key=True),
+    Column("fire_id", FireId, primary_key=True),
+    Column("state", String(16), primary_key=True),
+)
+
 skips = Table(
     "taskq_skips",
     metadata,
@@ -324,6 +352,8 @@ beats = Table(
     Column("fingerprint", String(32), nullable=False),
     Column("started_at", Instant, nullable=False),
     Column("revision", String(32)),  # the latest that its code knows; NULL up to release 0.2.0
+    Column("broker", Exact(None)),  # where it sends, without credentials
+    Column("refusals", Exact(None)),  # JSON: why each of its invalid declarations will not run
     Column("seen_at", Instant, nullable=False),
 )
 
@@ -359,6 +389,8 @@ store = Table(
     Column("fingerprint", String(32)),  # of the declarations last applied
     Column("holidays_version", String(64)),  # against which stored slots were last checked
     Column("vacated_at", Instant),  # when a beat last stopped in order
+    Column("counting_began_at", Instant),
+    Column("counted_until", Instant),  # every fire that ended before this is in the tallies
     Column("clock_noticed_at", Instant),  # when the clock was last found to have been ahead
     Column("clock_reached", Instant),  # the latest time that it had shown
 )
