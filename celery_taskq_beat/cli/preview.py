@@ -33,7 +33,8 @@ def next_(
 ) -> None:
     """Print an expression's coming slots; needs no store.
 
-    EXPRESSION is a cron string, an interval such as 90s, or an RRULE.
+    EXPRESSION is a cron string, an interval such as 90s, an RRULE, or a solar event with its
+    latitude and longitude, such as 'solar sunset 40.71 -74.01'.
     """
     most = values.count("--count", count, least=1, most=values.MAX_SLOTS_LISTED)
     zone, now = zone_for(current_app(), timezone), datetime.now(UTC).replace(microsecond=0)

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 # `cron` joins the two day fields with OR, `crontab` with AND. `relative` is an interval floored
 # to its unit. `local` is a schedule object that only the beat that declares it can evaluate.
-Kind = Literal["cron", "crontab", "interval", "relative", "rrule", "local"]
+Kind = Literal["cron", "crontab", "interval", "relative", "rrule", "solar", "local"]
 DstStrategy = Literal["auto", "skip", "firstof", "allof"]
 Roll = Literal["none", "next", "previous"]
 CatchUp = Literal["all", "latest", "none"]

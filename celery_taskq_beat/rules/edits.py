@@ -24,6 +24,7 @@ from celery_taskq_beat.rules.position import (
 from celery_taskq_beat.rules.retiming import ANCHORED, retimed, with_record
 from celery_taskq_beat.timing.carry import MOST_CARRIED
 from celery_taskq_beat.timing.slots import next_slot
+from celery_taskq_beat.timing.solar import SOLAR_PRECISION, parse_solar
 
 _NO_STRIKES: dict[str, Any] = {"consecutive_failures": 0, "last_fire_error": None}
 
@@ -34,11 +35,13 @@ def created(
     """With `last_run_at`, it carries on from where another scheduler stopped."""
     if definition.kind in ANCHORED:
         standing.setdefault("anchor", last_run_at or definition.start_at or now)
-    return resumed(ScheduleRow.new(definition, now, **standing), after=last_run_at or now)
+    row = ScheduleRow.new(definition, now, **standing)
+    return resumed(row, after=_covered_until(row, last_run_at) if last_run_at else now)
 
 
 def edited(row: ScheduleRow, definition: Definition, now: datetime, **standing: Any) -> ScheduleRow:
     """A slot that the new timing has just had is owed by a declaration. Other edits skip it."""
+    row = _with_solar_slots(row) if row.kind == "local" and definition.kind != "local" else row
     new = row._replace(**definition._asdict(), updated_at=now, **standing)
     if is_spent(new) and not is_spent(row):
         new = _with_backlog_recorded(row, new, now)
@@ -128,6 +131,7 @@ def unskipped(row: ScheduleRow, slot: datetime, now: datetime) -> ScheduleRow:
 def past(row: ScheduleRow, fired: datetime, now: datetime) -> ScheduleRow:
     """Moves the row past a slot that has already fired elsewhere."""
     position = row.next_slot or position_of(row, now)
+    fired = _covered_until(row, fired)
     return resumed(row, fired) if position and position <= fired else row
 
 
@@ -135,11 +139,34 @@ def resumed(row: ScheduleRow, after: datetime) -> ScheduleRow:
     """The row standing at its first slot after `after`."""
     if row.kind == "local":
         return placed(row, after)
+    if after == row.last_fired_at:
+        after = _covered_until(row, after)
     if may_fire(row):
         return placed(row, next_slot(timing_of(row), after))
     with suppress(InvalidInput):  # That is reported when it is enabled.
         return placed(row, next_slot(timing_of(row), after))
     return placed(row, None)
+
+
+def _covered_until(row: ScheduleRow, run_at: datetime) -> datetime:
+    """Another scheduler's run may come a moment before our instant for the same solar event."""
+    return run_at + SOLAR_PRECISION if row.kind == "solar" else run_at
+
+
+def _with_solar_slots(row: ScheduleRow) -> ScheduleRow:
+    """0.2.0 stored `solar` as a local schedule. Gives it the slot that its object had next."""
+    with suppress(InvalidInput):
+        expression = parse_solar(row.expression).text
+        solar = row._replace(kind="solar", expression=expression, anchor=None, carry=None)
+        after = max(filter(None, (row.anchor, row.last_fired_at)), default=row.created_at)
+        if row.last_fired_at == after:
+            after = _covered_until(solar, after)
+        if asks_at := row.next_slot:  # If that is an event, the earlier ones were dealt with.
+            event = next_slot(timing_of(solar), max(after, asks_at - SOLAR_PRECISION))
+            if event and event <= asks_at + SOLAR_PRECISION:
+                return placed(solar, event)
+        return resumed(solar, after)
+    return row
 
 
 def _restarted(row: ScheduleRow, now: datetime) -> ScheduleRow:

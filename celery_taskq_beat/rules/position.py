@@ -19,6 +19,7 @@ from celery_taskq_beat.timing.rrule import pattern_of
 from celery_taskq_beat.timing.rrule_text import parse_rule
 from celery_taskq_beat.timing.series import DAY, EPOCH, MICRO, moment_of, wall_of
 from celery_taskq_beat.timing.slots import last_slot, next_slot
+from celery_taskq_beat.timing.solar import SOLAR_PRECISION
 from celery_taskq_beat.timing.zones import second_at, zone_named
 
 INSTANT = timedelta.resolution
@@ -99,6 +100,9 @@ def rezoned(row: ScheduleRow, now: datetime) -> ScheduleRow:
     stored = row.next_slot
     if stored is None or row.backfill_of:
         return row
+    if row.kind == "solar":  # Another build of ephem may put the same event a moment later.
+        slot = slot_near(timing_of(row), stored, EPOCH) or stored
+        return placed(row, slot) if stored < slot < stored + SOLAR_PRECISION else row
     if _local_slot(row.kind, row.expression, row.timezone, stored) in (row.local_slot, None):
         return row
     slot = _under_todays_rules(row, stored)

@@ -50,8 +50,10 @@ def ruling_fingerprint(live: Iterable[RolloutMember]) -> str | None:
 
 
 def needs_new_beats(schedule: Definition | ScheduleRow) -> bool:
-    """0.2.0 would ignore `roll`, and fail on a calendar."""
-    return schedule.roll != "none" or bool(calendars_in(schedule.exclude))
+    """0.2.0 would ignore `roll`, and fail on a calendar or a solar schedule."""
+    return (
+        schedule.kind == "solar" or schedule.roll != "none" or bool(calendars_in(schedule.exclude))
+    )
 
 
 def moved_tasks(
@@ -96,8 +98,8 @@ def changes(
             applied = declaration._replace(owner="code")
             found.withheld.append(identity)
             found.warnings.append(
-                f"The schedule {identity[1]!r} of {identity[0]!r} uses roll or a holiday calendar, "
-                "so the code owns it until no beat of an older release is live."
+                f"The schedule {identity[1]!r} of {identity[0]!r} is solar, or uses roll or a "
+                "holiday calendar, so the code owns it until no beat of an older release is live."
             )
         try:
             _reconcile(applied, old, now, revert_auto_disables, found)

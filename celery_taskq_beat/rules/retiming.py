@@ -346,7 +346,7 @@ class _Periods:
 
 def _rule(row: ScheduleRow) -> tuple[object, ...]:
     """What places the slots, as against the bounds and exclusions that only leave some out."""
-    zone = None if row.kind == "interval" else row.timezone
+    zone = None if row.kind in ("interval", "solar") else row.timezone
     return (row.kind, row.expression, zone, row.anchor, timing_of(row).seed)
 
 

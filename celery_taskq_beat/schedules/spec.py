@@ -90,8 +90,8 @@ class CronScheduleSpec(
 ):
     """A schedule's description, checked and tidied when it is made. Making one does no I/O.
 
-    `cron_expr` is a cron string, seconds or a `timedelta`, Celery's `crontab` or `schedule`, or
-    an RRULE string. An option that is `None` takes its default.
+    `cron_expr` is a cron string, seconds or a `timedelta`, Celery's `crontab`, `schedule` or
+    `solar`, or an RRULE string. An option that is `None` takes its default.
     """
 
     actor: Any
@@ -121,6 +121,10 @@ class CronScheduleSpec(
                     f"{name} cannot apply to {self.expression}, which decides its own times. "
                     "Remove it, or use a cron string, an interval or an RRULE."
                 )
+        if self.roll != "none" and self.kind == "solar":
+            raise InvalidInput(
+                "roll cannot apply to a solar schedule: each day has its own time. Remove it."
+            )
         if self.roll != "none" and not parse_exclusion(tuple(self.exclude)).days:
             raise InvalidInput(
                 f"roll is {self.roll!r}, but exclude has no whole day to roll off. Exclude dates, "

@@ -14,6 +14,7 @@ from celery_taskq_beat.timing.cron import HOUR, MINUTE, SECOND, spans_of, step_o
 from celery_taskq_beat.timing.intervals import relative_unit, step_micros
 from celery_taskq_beat.timing.rrule import pattern_of
 from celery_taskq_beat.timing.series import DAY, MICRO, Combined, date_of
+from celery_taskq_beat.timing.solar import parse_solar
 
 # The calendar module's names follow the host's locale.
 _MONTHS = (
@@ -62,6 +63,8 @@ def _expression(kind: Kind, expression: str) -> str:
             return _interval(step_micros(expression), relative=kind == "relative")
         if kind == "rrule":
             return _rule(rrule_text.parse_rule(expression))
+        if kind == "solar":
+            return parse_solar(expression).words
     except InvalidInput:
         return "not a valid schedule"
     return values.printable(expression)

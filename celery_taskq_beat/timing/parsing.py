@@ -27,6 +27,7 @@ from celery_taskq_beat.timing.quartz import refuse_quartz, seconds_first_hint
 from celery_taskq_beat.timing.rrule_text import looks_like_rule, parse_rule
 from celery_taskq_beat.timing.series import EPOCH
 from celery_taskq_beat.timing.slots import next_slot
+from celery_taskq_beat.timing.solar import Solar, looks_like_solar, parse_solar
 from celery_taskq_beat.timing.zones import read_timezone
 
 __all__ = [
@@ -45,7 +46,7 @@ _EVERY = re.compile(r"@?every ?(?=(\d)?)", re.IGNORECASE)
 _DATE = re.compile(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)|(\d{4})(\d\d)(\d\d)", re.ASCII)
 _ACCEPTED_FORMS = (
     "Give a cron expression such as '0 9 * * 1', a duration such as '90s', seconds, "
-    "a timedelta, Celery's crontab or schedule, or an RRULE such as 'FREQ=DAILY;BYHOUR=9'."
+    "a timedelta, Celery's crontab, schedule or solar, or an RRULE such as 'FREQ=DAILY;BYHOUR=9'."
 )
 _TYPES_WITH_STABLE_REPR = (str, bytes, Number, date, time, timedelta, Enum, PurePath, UUID, range)
 # What Celery attaches to a schedule as it is used.
@@ -69,6 +70,8 @@ def _read_object(when: Any, relative: bool) -> tuple[Kind, str]:
         return "crontab", _crontab_text(when)
     if type(when) is schedules.schedule and when.nowfun is None:
         return _interval(when.run_every, relative or when.relative)
+    if type(when) is schedules.solar and when.nowfun is None:
+        return _read_text(Solar(when.event, float(when.lat), float(when.lon)).text, False)
     if not isinstance(when, type) and callable(getattr(when, "is_due", None)):
         return "local", _describe_object(when)
     raise InvalidInput(f"{quoted(when)} is not a schedule. {_ACCEPTED_FORMS}")
@@ -101,6 +104,8 @@ def _read_text(given: str, relative: bool) -> tuple[Kind, str]:
     text = _tidied("The expression", given)
     if looks_like_rule(text):
         return "rrule", _rule_text(text)
+    if looks_like_solar(text):
+        return "solar", parse_solar(text).text
     if every := _EVERY.match(text):
         length = text[every.end() :]
         if values.seconds_in(length := length if every[1] else f"1 {length}") is None:
@@ -212,10 +217,6 @@ def _uses_hash(expression: str) -> bool:
 
 def _describe_object(when: Any) -> str:
     """Attributes may hold secrets, so only a digest of them is shown."""
-    from celery.schedules import solar
-
-    if type(when) is solar and when.nowfun is None:
-        return f"solar {when.event} at latitude {when.lat}, longitude {when.lon}"
     digest = blake2b(_stable_text(when, _MAX_ATTRIBUTE_DEPTH).encode(), digest_size=6).hexdigest()
     return f"{type(when).__name__[:200]} #{digest}"
 

@@ -24,6 +24,7 @@ from celery_taskq_beat.timing.series import (
     micros_of,
     moment_of,
 )
+from celery_taskq_beat.timing.solar import parse_solar
 from celery_taskq_beat.timing.wall_time import ALL_TIME, WallSeries
 from celery_taskq_beat.timing.zones import wall_at
 
@@ -115,6 +116,8 @@ def _series(timing: Timing) -> Series:
             fills.append(series.fills)
     elif kind == "rrule":
         return rule_series(timing, exclusion)
+    elif kind == "solar":
+        series = parse_solar(timing.expression)
     else:
         raise InvalidInput(
             f"The slots of a {quoted(kind)} schedule cannot be worked out here. "

@@ -1,4 +1,4 @@
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 import pytest
 from celery.schedules import crontab, solar
@@ -169,7 +169,7 @@ def test_options_as_people_type_them(beat):
     [
         ("0 0 31 2 *", {}, "never"),
         ("* * *", {}, r"'\* \* \*'"),
-        (solar("sunset", 0, 0), {}, "Declare it in beat_schedule"),
+        (solar("sunset", 0, 0, nowfun=datetime.now), {}, "Declare it in beat_schedule"),
         (60, {"timezone": "Europe/Berlinn"}, "Did you mean 'Europe/Berlin'"),
         (60, {"overlaps": "skip"}, "Did you mean 'overlap'"),
         (60, {"kwargs": {}}, "Did you mean 'static_payload'"),

@@ -167,7 +167,7 @@ class Zoned(crontab):
         (lambda hour: Zoned(hour=hour), 1, 2),
         (lambda hour: crontab(hour=hour, nowfun=lambda: NOW), 1, 2),
         (lambda seconds: schedule(seconds, nowfun=lambda: NOW), 1, 2),
-        (lambda latitude: solar("sunset", latitude, 0), 1, 2),
+        (lambda latitude: solar("sunset", latitude, 0, nowfun=lambda: NOW), 1, 2),
     ],
 )
 def test_users_own_classes_are_described_by_their_plain_attributes(make, one, other):
