@@ -1,5 +1,6 @@
 """What each page reads."""
 
+import hashlib
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,6 +22,7 @@ from celery_taskq_beat.errors import (
     UnreadablePayload,
 )
 from celery_taskq_beat.model import Call, values
+from celery_taskq_beat.model.rows import ScheduleRow
 from celery_taskq_beat.reports import overview as reads
 from celery_taskq_beat.reports.forecast import forecast
 from celery_taskq_beat.reports.health import status
@@ -114,6 +116,8 @@ def schedule(context: Context, schedule_id: int) -> AdminPage:
         "schedule",
         {
             "row": handle.row,
+            "switch": switch_of(handle.row),
+            "skipped_slot": reads.slot_to_unskip(context.app, handle.row),
             "now": reads.store_time(context.app),
             "zone": handle.timezone,
             "why": why_not(handle),
@@ -125,6 +129,11 @@ def schedule(context: Context, schedule_id: int) -> AdminPage:
             "arguments": _arguments(context, lambda: handle.call),
         },
     )
+
+
+def switch_of(row: ScheduleRow) -> str:
+    """Stands for who disabled it and why, so that a form can say what its page showed."""
+    return hashlib.sha256(ascii((row.disabled_by, row.disabled_note)).encode()).hexdigest()[:16]
 
 
 def fire(context: Context, fire_id: str) -> AdminPage:

@@ -30,6 +30,7 @@ ACTIONS = {
     f"{_SCHEDULE}/enable": Route(actions.enable, "operator"),
     f"{_SCHEDULE}/disable": Route(actions.disable, "operator"),
     f"{_SCHEDULE}/skip": Route(actions.skip, "operator"),
+    f"{_SCHEDULE}/unskip": Route(actions.unskip, "operator"),
     f"{_SCHEDULE}/run": Route(actions.run, "operator"),
     f"{_FIRE}/resend": Route(actions.resend, "operator"),
     "/once/cancel": Route(actions.cancel, "operator"),

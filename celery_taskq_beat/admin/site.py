@@ -12,12 +12,14 @@ from starlette.responses import HTMLResponse, PlainTextResponse, RedirectRespons
 from celery_taskq_beat.admin import access
 from celery_taskq_beat.admin.access import Browser, Token
 from celery_taskq_beat.admin.pages import AdminPage, Context
+from celery_taskq_beat.admin.receipts import Done, OutcomeUnknown, Question, carry_out
 from celery_taskq_beat.admin.rendering import render
 from celery_taskq_beat.admin.roles import Operator, Role, task_names
-from celery_taskq_beat.admin.routes import ACTIONS, PAGES, match
+from celery_taskq_beat.admin.routes import ACTIONS, PAGES, Route, match
 from celery_taskq_beat.admin.visit import Visit
 from celery_taskq_beat.errors import (
     ConfigurationError,
+    InternalError,
     InvalidInput,
     NotFound,
     OverlapRefused,
@@ -27,6 +29,7 @@ from celery_taskq_beat.errors import (
     TaskqError,
 )
 from celery_taskq_beat.model import values
+from celery_taskq_beat.model.changes import through
 
 logger = logging.getLogger("celery_taskq_beat.admin")
 
@@ -119,7 +122,8 @@ class _Exchange:
     def answer(self, is_authorized: bool) -> Response:
         visit, token = self.visit, self.site.token
         if not is_authorized:
-            return self._notice(403, "Not allowed", "Sign in as someone who may see these pages.")
+            title = "Nothing was done" if visit.method == "POST" else "Not allowed"
+            return self._notice(403, title, "Sign in as someone who may see these pages.")
         if token and not token.admits(visit):
             return self._sign_in(token)
         self.is_admitted = True
@@ -139,7 +143,10 @@ class _Exchange:
     def _sign_in(self, token: Token) -> Response:
         visit, problem = self.visit, None
         wanted = f"{visit.path}?{visit.query}".rstrip("?")
-        if visit.method == "POST" and visit.path == "/sign-in":
+        if visit.method == "POST" and match(ACTIONS, visit.path):
+            wanted = self._own_page()
+            problem = "Nothing was done, because you were signed out. Sign in, and try again."
+        elif visit.method == "POST" and visit.path == "/sign-in":
             wanted = visit.form.get("next", "/")
             if not self.nonce:
                 problem = "The form has expired, or cookies are off. Try again."
@@ -158,17 +165,15 @@ class _Exchange:
         visit = self.visit
         page = match(PAGES, visit.path)
         if page is None:
-            if match(ACTIONS, visit.path) or visit.path == "/sign-in":
-                return self._redirect(f"{visit.path.rpartition('/')[0]}?{visit.query}")
+            if match(ACTIONS, visit.path):  # An application's sign-in page leads back here.
+                notice = "A button does nothing while you are signed out. If so, press it again."
+                return self._redirect_with_notice(Done(visit.page, notice, "warn"))
+            if visit.path == "/sign-in":
+                return self._redirect("/")
             raise NotFound("There is no such page.")
         if not self.operator.may(page.role):
             return self._notice(403, "Not allowed", self._lacking(page.role))
-        left = visit.cookies.get(_NOTICE_COOKIE)
-        notice = left and access.verified(self.browser.key, "notice", left)
-        response = self._render(page.view(self.context), 200, done=notice and unquote(notice))
-        if left:
-            visit.set_cookie(response, _NOTICE_COOKIE, "", 0)
-        return response
+        return self._render(page.view(self.context), 200)
 
     def _act(self) -> Response:
         visit, token = self.visit, self.site.token
@@ -185,20 +190,51 @@ class _Exchange:
             return response
         if not self.operator.may(action.role):
             return self._notice(403, "Nothing was done", self._lacking(action.role))
+        return self._carry_out(action)
+
+    def _carry_out(self, action: Route) -> Response:
+        visit = self.visit
         try:
-            done = action.view(self.context)
-        except StoreError:
-            raise
+            with through("page", self.operator.name):
+                result = carry_out(self.context, action.view)
+        except Question as question:
+            return self._render(AdminPage("question", {"question": question}), 409)
+        except OutcomeUnknown as error:
+            logger.warning("admin: %s: outcome unknown", values.printable(visit.path))
+            advice = "Go back, and see whether it took effect before you try again."
+            return self._notice(503, "It is not known whether this was done", f"{error} {advice}")
+        except (StoreError, InternalError) as error:
+            return self._notice(503, "Nothing was done", str(error))
         except TaskqError as error:
-            page = match(PAGES, visit.path.rstrip("/").rpartition("/")[0])
-            assert page is not None
-            may_force = isinstance(error, SingletonCollision | OverlapRefused)
+            return self._refuse(error)
+        if isinstance(result, AdminPage):
+            return self._render(result, result.values.get("status_code", 200))
+        logger.info("admin: %s: %s", values.printable(visit.path), values.printable(result.notice))
+        return self._redirect_with_notice(result)
+
+    def _refuse(self, error: TaskqError) -> Response:
+        """Shows the reason on the action's page, if that can still be shown."""
+        page = match(PAGES, self._own_page().partition("?")[0])
+        assert page is not None
+        try:
             shown = page.view(self.context)
-            return self._render(shown, 409, refusal=str(error), may_force=may_force)
-        logger.info("admin: %s: %s", values.printable(visit.path), values.printable(done.notice))
+        except TaskqError:
+            status = 404 if isinstance(error, NotFound) else 409
+            return self._notice(status, "Nothing was done", str(error))
+        may_force = isinstance(error, SingletonCollision | OverlapRefused)
+        return self._render(shown, 409, refusal=str(error), may_force=may_force)
+
+    def _own_page(self) -> str:
+        """The page that was asked for, or the one with the form that was posted."""
+        visit = self.visit
+        is_page = match(PAGES, visit.path) is not None
+        return f"{visit.path}?{visit.query}".rstrip("?") if is_page else visit.page
+
+    def _redirect_with_notice(self, done: Done) -> Response:
         response = self._redirect(done.page)
-        notice = access.signed(self.browser.key, "notice", quote(done.notice, safe=""))
-        visit.set_cookie(response, _NOTICE_COOKIE, notice, 60)
+        notice = quote(f"{done.tone} {done.notice}", safe="")
+        signed = access.signed(self.browser.key, "notice", notice)
+        self.visit.set_cookie(response, _NOTICE_COOKIE, signed, 600)
         return response
 
     def _lacking(self, role: Role) -> str:
@@ -216,7 +252,11 @@ class _Exchange:
         return self._render(AdminPage("notice", {"title": title, "text": text}), status)
 
     def _render(self, page: AdminPage, status: int, **notices: object) -> Response:
-        site = self.site
+        site, visit = self.site, self.visit
+        # What an action did is told on the next page, even if that is an error.
+        left = visit.cookies.get(_NOTICE_COOKIE, "") if visit.method == "GET" else ""
+        notice = self.is_admitted and access.verified(self.browser.key, "notice", left)
+        tone, _, done = unquote(notice or "").partition(" ")
         frame = {
             "url": self.visit.url,
             "path": self.visit.path,
@@ -228,7 +268,13 @@ class _Exchange:
             "has_actions": self.operator.may("operator"),
             "editable_tasks": site.editable_tasks,
             "has_token": site.token is not None,
-            "done": None,
+            "visit": visit,
+            "back": self._own_page() if visit.method == "POST" else None,
+            "done": done,
+            "done_tone": tone,
             "refusal": None,
         }
-        return HTMLResponse(render(page.template, frame | notices | page.values), status)
+        response = HTMLResponse(render(page.template, frame | notices | page.values), status)
+        if notice:
+            visit.set_cookie(response, _NOTICE_COOKIE, "", 0)
+        return response

@@ -29,6 +29,16 @@ class Visit:
         # Two leading slashes would name another host.
         return quote(f"/{self.full_path.removesuffix(self.path).strip('/')}".rstrip("/"))
 
+    @property
+    def verb(self) -> str:
+        """An action's path is that of its page, and a verb."""
+        return self.path.rstrip("/").rpartition("/")[2]
+
+    @property
+    def page(self) -> str:
+        """The page that an action belongs to, with the query."""
+        return f"{self.path.rstrip('/').rpartition('/')[0] or '/'}?{self.query}".rstrip("?")
+
     def url(self, path: str, **query: object) -> str:
         given = urlencode({name: value for name, value in query.items() if value})
         return f"{self.prefix}{path}{'?' if given else ''}{given}"

@@ -1,6 +1,7 @@
 """What pages and commands read. No call's cost follows what is stored, unless it says so."""
 
 from collections import defaultdict
+from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
 
@@ -8,9 +9,11 @@ from celery import Celery
 
 from celery_taskq_beat.api.fires import list_fires
 from celery_taskq_beat.api.one_offs import ScheduledEntry, list_scheduled
+from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.model import Call, Fire, Skip, values
 from celery_taskq_beat.model.rows import ScheduleRow
 from celery_taskq_beat.reports.health import RECENT
+from celery_taskq_beat.rules import edits
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import fires, history, one_offs
 from celery_taskq_beat.store.reports import listing, overview
@@ -98,6 +101,14 @@ def trouble(app: Celery) -> Trouble:
         return Trouble(
             listing.failing(link, _SHOWN), overview.latest_failures(link, RECENT, _SHOWN)
         )
+
+
+def slot_to_unskip(app: Celery, row: ScheduleRow) -> datetime | None:
+    """The slot that `unskip` would give back."""
+    with Runtime.of(app).reading() as link, suppress(InvalidInput):  # Its timing may be damaged.
+        now = link.now()
+        return edits.last_skipped(row, history.operators_skips(link, row.id, now), now)
+    return None
 
 
 def key_story(app: Celery, run_key: str) -> KeyStory:

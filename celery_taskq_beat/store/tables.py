@@ -81,7 +81,7 @@ catching_up = Table(
 
 __all__ = [
     "actors", "backfills", "beats", "changes", "consumers", "fingerprints", "fires", "keys",
-    "metadata", "once", "schedules", "skips", "store",
+    "metadata", "once", "receipts", "schedules", "skips", "store",
 ]  # fmt: skip
 
 
@@ -327,6 +327,20 @@ changes = Table(
         )
     ),
     sqlite_autoincrement=True,
+)
+
+# See `store.receipts.Receipt`.
+receipts = Table(
+    "taskq_receipts",
+    metadata,
+    Column("form", String(64), primary_key=True),
+    Column("request", String(32), nullable=False),
+    Column("subject", String(64), nullable=False),
+    Column("who", Exact()),
+    Column("made_at", Instant, nullable=False),
+    Column("outcome", Exact(None)),
+    Index("taskq_receipts_subject", "subject", "made_at"),
+    Index("taskq_receipts_made", "made_at"),
 )
 
 keys = Table(

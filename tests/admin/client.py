@@ -39,6 +39,8 @@ class Page(HTMLParser):
         self.elements.append((tag, attributes))
         if tag == "form":
             self.forms.append(Form(attributes["action"], {}))
+        elif attributes.get("type") == "checkbox" and "checked" not in attributes:
+            pass
         elif tag in ("input", "button") and "name" in attributes:
             self.forms[-1].fields[attributes["name"]] = attributes.get("value", "")
 

@@ -38,12 +38,16 @@ def test_disable_and_enable(operator, handle, caplog):
 
 
 @on_every_database
-def test_a_double_click_fires_once_and_a_new_form_again(operator, task):
+def test_a_double_click_fires_once_and_a_new_form_asks(operator, task):
     handle = create_schedule(task, "1h")
     assert double_click(operator, form_of(operator, handle, "run")) == [200, 200]
     assert len(handle.history()) == 1
 
-    operator.submit(form_of(operator, handle, "run"))
+    question = operator.submit(form_of(operator, handle, "run"))
+    assert f"was pressed just now. Stored as task {handle.history()[0].task_id}" in question.text
+    assert len(handle.history()) == 1
+
+    assert double_click(operator, question.form("run")) == [200, 200]
     assert len(handle.history()) == 2
 
 

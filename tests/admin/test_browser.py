@@ -67,11 +67,11 @@ def test_every_action_by_mouse(page, beat, schedules):
     scene.sign_in(page, "/")
     page.get_by_role("link", name="billing.charge [renewals]").first.click()
     expect(page.locator("pre")).to_contain_text("the payment gateway did not answer")
-    press("Resend", "Resent", twice=True)
+    press("Resend", "Stored as task", twice=True)
 
     page.get_by_role("link", name="its schedule").click()
     press("Run now", "The previous fire", role="alert")
-    press("Force the run", "Fired", twice=True)
+    press("Force the run", "Stored as task", twice=True)
     assert [fired.name for fired in beat.tick()] == ["renewals"] * 2
 
     press("Skip next slot", "Skipped the slot of 2027-03-02 04:00", twice=True)
@@ -81,6 +81,7 @@ def test_every_action_by_mouse(page, beat, schedules):
     page.get_by_label("Note").fill("<b>gateway</b> is down")
     press("Disable", "Disabled")
     expect(page.locator(".why")).to_contain_text("<b>gateway</b> is down")
+    page.get_by_text("Enable…").click()
     press("Enable", "Enabled")
     assert renewals.refresh().enabled
 
@@ -118,7 +119,7 @@ def test_every_action_by_keyboard(page, schedules):
         page.keyboard.type(f"{scene.TOKEN}\n")
     enter("Schedules")
     enter("Search", "INITECH")
-    for label in ("initech", "Enable", "Run now", "Skip next slot", "Disable…"):
+    for label in ("initech", "Enable…", "Enable$", "Run now", "Skip next slot", "Disable…"):
         enter(label)
     enter("Note", "again")
     initech = schedules["initech"].refresh()
