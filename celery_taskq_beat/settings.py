@@ -15,11 +15,14 @@ from celery.app import utils as celery_settings
 
 from celery_taskq_beat.errors import ConfigurationError, InvalidInput, nearest
 from celery_taskq_beat.model import values
+from celery_taskq_beat.model.rows import ScheduleRow
 
 logger = logging.getLogger(__name__)
 
 PREFIX = "taskq_"
 URL_VARIABLE = "TASKQ_URL"
+FOLLOWED = "django-celery-beat"  # the only scheduler that can be
+FOLLOWED_TAG = f"from:{FOLLOWED}"
 _SECRET = ("taskq_url", "taskq_engine_options", "taskq_encryption_keys")
 
 
@@ -57,6 +60,12 @@ def _function(name: str, value: Any) -> Callable[[], Any]:
     return function
 
 
+def _followed(name: str, value: object) -> str | None:
+    if value is False or value == "":
+        return None
+    return values.choice(name, value, [FOLLOWED.replace("-", "_")]) and FOLLOWED
+
+
 def _setting(default: Any, read: Callable[[str, Any], Any]) -> Any:
     return field(default_factory=lambda: default, metadata={"read": read}, repr=False)
 
@@ -87,6 +96,11 @@ class Settings:
     context: Callable[[], Any] | None = _setting(None, _function)
     metrics_port: int | None = _setting(None, partial(_positive, most=65535))
     metrics_host: str = _setting("127.0.0.1", values.key)
+    follow: str | None = _setting(None, _followed)
+
+    def follows(self, row: ScheduleRow) -> bool:
+        """Whether the schedule is edited in django-celery-beat, and not here."""
+        return bool(self.follow) and FOLLOWED_TAG in row.tags and row.owner == "operator"
 
 
 def read_settings(app: Celery) -> Settings:
