@@ -79,8 +79,9 @@ def unreadable_timing(row: ScheduleRow, now: datetime, patience: Patience) -> Se
     """The setback of a row whose slots cannot be worked out. Each try counts as a failed slot."""
     strikes = row.consecutive_failures + 1
     retry_at = now + patience.retry_delay * 2 ** min(row.attempts, 4)
-    # Installing or upgrading `holidays` mends all such rows at once, if they are still enabled.
-    disables = _disables(row, strikes, patience) and not calendars_in(row.exclude)
+    # Installing or upgrading a package mends all such rows at once, if they are still enabled.
+    needs_package = row.kind == "solar" or calendars_in(row.exclude)
+    disables = _disables(row, strikes, patience) and not needs_package
     return Setback(strikes, disables, None if disables else retry_at, now)
 
 

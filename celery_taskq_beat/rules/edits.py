@@ -131,7 +131,7 @@ def unskipped(row: ScheduleRow, slot: datetime, now: datetime) -> ScheduleRow:
 def past(row: ScheduleRow, fired: datetime, now: datetime) -> ScheduleRow:
     """Moves the row past a slot that has already fired elsewhere."""
     position = row.next_slot or position_of(row, now)
-    fired = _covered_until(row, fired)
+    fired = _covered_until(row, fired) if fired == row.last_fired_at else fired
     return resumed(row, fired) if position and position <= fired else row
 
 

@@ -1,5 +1,6 @@
 """Solar schedules in the store: made at run time, exported, and taken over from 0.2.0."""
 
+import sys
 from datetime import timedelta
 
 import pytest
@@ -7,6 +8,8 @@ from celery.schedules import solar
 
 from celery_taskq_beat import InvalidInput, create_schedule, get_schedule
 from celery_taskq_beat.store.tables import beats, schedules, store
+from celery_taskq_beat.timing import slots as slots_module
+from celery_taskq_beat.timing import solar as solar_module
 from tests.support.manual import START, at, run_sql
 from tests.support.marks import on_sqlite
 
@@ -76,3 +79,15 @@ def test_an_instant_from_another_build_of_ephem_fires_once(app, beat):
     earlier = create_schedule("note", SUNRISE).next_slots(1)[0] - MOMENT
     run_sql(app, schedules.update().values(next_slot=earlier, due_at=earlier))
     assert days(beat.advance(days=2)) == [1, 2]
+
+
+@on_sqlite
+def test_a_beat_without_ephem_says_so_and_goes_on_once_it_has_it(beat, monkeypatch):
+    handle = create_schedule("note", SUNRISE)
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "ephem", None)
+        solar_module._instant_on.cache_clear()
+        slots_module.next_slot.cache_clear()
+        assert beat.advance(hours=9) == []
+    assert "[solar]" in handle.refresh().last_fire_error
+    assert days(beat.advance(days=1))[-1] == 2
