@@ -71,6 +71,9 @@ class Scheduler(beat.Scheduler):
         if running.factories.is_busy:
             running.factories.wait(min(sleep, running.factories.seconds_to_next_expiry()))
             return 0
+        if running.follower and not running.follower.has_news.is_set():
+            running.follower.has_news.wait(sleep)
+            return 0
         return float(sleep)
 
     def apply_async(self, entry: beat.ScheduleEntry, *args: Any, **kwargs: Any) -> Any:

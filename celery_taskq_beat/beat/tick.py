@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from celery_taskq_beat.beat import due_work
 from celery_taskq_beat.beat.backoff import Backoff
@@ -36,6 +36,9 @@ from celery_taskq_beat.store import due
 from celery_taskq_beat.store.due import Look
 from celery_taskq_beat.store.engine.database import Database
 from celery_taskq_beat.telemetry.reporter import Reporter
+
+if TYPE_CHECKING:
+    from celery_taskq_beat.beat.follower import Follower
 
 logger = logging.getLogger(__name__)
 
@@ -103,6 +106,13 @@ class Beat:
             *([self._healer] if self._healer else []),
             Pruner(runtime, database),
         ]
+        self.follower: Follower | None = None
+        if runtime.settings.follow:
+            from celery_taskq_beat.beat import follower
+
+            self.follower = follower.Follower(runtime, database, declarations)
+            self._chores_before_firing.append(self.follower)
+            self._chores_after_firing.insert(0, self.follower)  # to learn that fires were sent
         # Rows to pass over for now: one-offs of actors that are at their cap, and schedules
         # whose factory only the other release of a rollout can import.
         self._full_actors: set[str] = set()
@@ -143,6 +153,8 @@ class Beat:
         with suppress(StoreError):
             self._outbox.settle()
             self._presence.leave()
+        if self.follower:
+            self.follower.close()
         self._reporter.beat_stopped()
         self._outbox.sender.close()
         if self._healer:

@@ -6,6 +6,7 @@
     storing       writes it all in one transaction
 
 `run.import_from` takes those steps, and `exporting.export` writes what `document` reads.
+`following` takes them again and again for django-celery-beat, a few rows at a time.
 """
 
 SOURCES = (

@@ -14,6 +14,9 @@ from celery_taskq_beat.model.rows import OneOffRow, ScheduleRow
 from celery_taskq_beat.rules import edits
 from celery_taskq_beat.rules.position import rule_of
 from celery_taskq_beat.rules.retiming import INTERVALS
+from celery_taskq_beat.settings import FOLLOWED
+from celery_taskq_beat.store.django_rows import Counted
+from celery_taskq_beat.store.followed import Mirror, Runs
 from celery_taskq_beat.store.transfer import RECEIPT
 from celery_taskq_beat.timing.series import EPOCH
 
@@ -55,6 +58,70 @@ def merged(stored: ScheduleRow, arrival: IncomingSchedule, tag: str, now: dateti
     if new.last_fired_at:
         row = _after_run(row, new.last_fired_at, now)
     return Merged(row, _CHANGED_HERE if differs else "")
+
+
+def following(
+    stored: ScheduleRow, arrival: IncomingSchedule, was_on: bool | None, now: datetime
+) -> ScheduleRow:
+    """As `merged`, where the source always wins. `was_on` is its switch when it was last read.
+
+    A row with the id 0 replaces the stored one.
+    """
+    new = arrival.row
+    if (stored.max_runs or new.max_runs) and _is_another_run(stored, new, was_on, arrival):
+        return new
+    row = stored
+    if new.definition != stored.definition or stored.retired:
+        row = edits.edited(stored, new.definition, now, owes_latest=True, retired=False)
+        row = edits.enabled(row, now) if row.disabled_by == "auto" else row
+    return with_switch_and_runs(row, arrival, was_on, now)
+
+
+def _is_another_run(
+    stored: ScheduleRow, new: ScheduleRow, was_on: bool | None, arrival: IncomingSchedule
+) -> bool:
+    """Whether a one-off has been given a new time, or has been enabled again."""
+    if (stored.start_at, stored.max_runs) != (new.start_at, new.max_runs):
+        return True
+    # Its run is written back together with its disable, so a row that shows it was enabled since.
+    shows_run = stored.run_count and (arrival.counts_from or EPOCH) == stored.last_fired_at
+    return not _is_off(new) and (was_on is False or bool(shows_run))
+
+
+def with_switch_and_runs(
+    row: ScheduleRow, arrival: IncomingSchedule, was_on: bool | None, now: datetime
+) -> ScheduleRow:
+    """A disable that was made here stands until the source's switch is next turned on."""
+    new = arrival.row
+    if _is_off(new):
+        if (row.disabled_by, row.disabled_note) != (new.disabled_by, new.disabled_note):
+            row = edits.disabled(row, "operator", new.disabled_note, now)
+    elif _is_off(row) and (was_on is False or (was_on is None and _is_unedited(row))):
+        row = edits.enabled(row, now)
+    return _after_run(row, new.last_fired_at, now) if new.last_fired_at else row
+
+
+def stopped(row: ScheduleRow, problem: str, now: datetime) -> ScheduleRow:
+    """A followed row that can no longer be read must not go on as it was."""
+    note = f"Its row in {FOLLOWED} cannot run. {problem}"
+    return row if row.disabled_note == note else edits.disabled(row, "operator", note, now)
+
+
+class WriteBack(NamedTuple):
+    last_run_at: datetime | None
+    total_run_count: int
+    enabled: bool
+
+
+def written_back(mirror: Mirror, runs: Runs | None, row: Counted) -> WriteBack | None:
+    """What the source's row should say, unless it does."""
+    shown = new = WriteBack(mirror.last_run_at, row.total_run_count, row.enabled)
+    if runs and (runs.last_run_at or EPOCH) > (mirror.last_run_at or EPOCH):
+        new = WriteBack(runs.last_run_at, max(runs.count, 0), row.enabled)
+    if row.one_off and (new.total_run_count or (runs and runs.is_over)):
+        # As that package does. It would never run a one-off again whose count is not 0.
+        new = new._replace(total_run_count=0, enabled=False)
+    return new if new != shown and (row.enabled or runs) else None
 
 
 def _is_unedited(row: ScheduleRow) -> bool:

@@ -29,7 +29,7 @@ _NO_SETTINGS = (
 )
 
 
-class _Habits(NamedTuple):
+class Habits(NamedTuple):
     is_django: bool
     has_zones: bool = True  # otherwise crontabs are in the app's zone
     stored_zone: tzinfo = UTC  # of the times that the database gives with no offset
@@ -46,22 +46,28 @@ class _Habits(NamedTuple):
             return moment.astimezone(self.local_zone).replace(tzinfo=UTC)
         return moment.astimezone(UTC)
 
+    def stored(self, column: str, moment: datetime | None) -> datetime | None:
+        """What to write so that `instant` gives this back. Some databases drop the offset."""
+        if moment and column in self.utc_columns:
+            moment = moment.astimezone(UTC).replace(tzinfo=self.local_zone)
+        return moment and moment.astimezone(self.stored_zone)
 
-def _django_habits(settings: Any) -> _Habits:
+
+def django_habits(settings: Any, alias: str = "default") -> Habits:
     has_zones = getattr(settings, "DJANGO_CELERY_BEAT_TZ_AWARE", True)
     stored_zone = local_zone = ZoneInfo(settings.TIME_ZONE)
     utc_columns = [] if has_zones else ["last_run_at"]
     if settings.USE_TZ:
-        stored_zone = ZoneInfo(settings.DATABASES.get("default", {}).get("TIME_ZONE") or "UTC")
+        stored_zone = ZoneInfo(settings.DATABASES.get(alias, {}).get("TIME_ZONE") or "UTC")
     else:
         utc_columns += ["clocked_time"] if has_zones else ["clocked_time", "start_time", "expires"]
-    return _Habits(True, has_zones, stored_zone, local_zone, tuple(utc_columns))
+    return Habits(True, has_zones, stored_zone, local_zone, tuple(utc_columns))
 
 
 def read_django(app: Celery, location: str | None) -> PeerContents:
     settings: Any = getattr(sys.modules.get("django.conf"), "settings", None)
     has_settings = settings is not None and settings.configured
-    habits = _django_habits(settings) if has_settings else _Habits(is_django=True)
+    habits = django_habits(settings) if has_settings else Habits(is_django=True)
     if location:
         database = Database(parse_url(location, "LOCATION"))
         found = _read(peers.link_to(database), str(database), habits)
@@ -78,10 +84,10 @@ def read_sqlalchemy(app: Celery, location: str | None) -> PeerContents:
     url = parse_url(location or app.conf.get("beat_dburi") or "sqlite:///schedule.db", "LOCATION")
     database = Database(url, schema=app.conf.get("beat_schema") or None)
     where = f"{database} (beat_schema {database.schema})" if database.schema else str(database)
-    return _read(peers.link_to(database), where, _Habits(is_django=False))
+    return _read(peers.link_to(database), where, Habits(is_django=False))
 
 
-def _read(linked: AbstractContextManager[Link], where: str, habits: _Habits) -> PeerContents:
+def _read(linked: AbstractContextManager[Link], where: str, habits: Habits) -> PeerContents:
     prefix = "django_celery_beat_" if habits.is_django else "celery_"
     with linked as link:
         tasks = peers.read_table(link, f"{prefix}periodictask")
@@ -97,11 +103,11 @@ def _read(linked: AbstractContextManager[Link], where: str, habits: _Habits) -> 
         for row in rows or ()
     }
     tasks.sort(key=lambda task: task["id"])
-    entries = [_entry(task, timings, habits) for task in tasks]
+    entries = [entry_of(task, timings, habits) for task in tasks]
     return PeerContents(where, entries, _zone_warnings([*tasks, *timings.values()], habits))
 
 
-def _zone_warnings(rows: list[Record], habits: _Habits) -> tuple[str, ...]:
+def _zone_warnings(rows: list[Record], habits: Habits) -> tuple[str, ...]:
     """Whoever entered these times may have meant them as local."""
     entered = [name for name in habits.utc_columns if name != "last_run_at"]
     used = ", ".join(name for name in entered if any(row.get(name) for row in rows))
@@ -113,7 +119,7 @@ def _zone_warnings(rows: list[Record], habits: _Habits) -> tuple[str, ...]:
     )
 
 
-def _entry(task: Record, timings: Mapping[tuple[str, Any], Record], habits: _Habits) -> PeerEntry:
+def entry_of(task: Record, timings: Mapping[tuple[str, Any], Record], habits: Habits) -> PeerEntry:
     instant = habits.instant
     is_spent = task.get("one_off") and task["total_run_count"]
     entry = PeerEntry(task["name"], task["task"], enabled=bool(task["enabled"]) and not is_spent)
@@ -148,7 +154,8 @@ def _entry(task: Record, timings: Mapping[tuple[str, Any], Record], habits: _Hab
             if habits.has_zones and "timezone" in timing:
                 entry.options["timezone"] = timing["timezone"] or "UTC"
         elif kind == "solar":
-            entry.problem = _solar_advice(entry, timing)
+            place = f"latitude {float(timing['latitude'])}, longitude {float(timing['longitude'])}"
+            entry.when = f"solar {timing['event'].lower()} at {place}"
     return entry
 
 
@@ -173,7 +180,7 @@ def _json(task: Record, column: str) -> Any:
         raise InvalidInput(f"Its column {column} is not valid JSON. Mend it there.") from None
 
 
-def _send_options(task: Record, expires: datetime | None, habits: _Habits) -> dict[str, Any]:
+def _send_options(task: Record, expires: datetime | None, habits: Habits) -> dict[str, Any]:
     options = {name: task[name] for name in _ROUTING if task.get(name) not in (None, "")}
     if expiry := expires or task.get("expire_seconds"):
         options["expires"] = expiry
@@ -183,15 +190,3 @@ def _send_options(task: Record, expires: datetime | None, habits: _Habits) -> di
     # Each sends the row's name in its own place, where result backends and tasks look for it.
     (headers if habits.is_django else options)["periodic_task_name"] = task["name"]
     return options | ({"headers": headers} if headers else {})
-
-
-def _solar_advice(entry: PeerEntry, timing: Record) -> str:
-    place = (timing["event"].lower(), float(timing["latitude"]), float(timing["longitude"]))
-    given = {"kwargs": entry.options["static_payload"]}
-    given |= {name: entry.options[name] for name in ("args", "options", "max_runs")}
-    rest = "".join(f", {key!r}: {value!r}" for key, value in given.items() if value)
-    return (
-        "A solar schedule needs code to evaluate it. Add this to beat_schedule, and import again "
-        f"to carry over its last run: {entry.name!r}: "
-        f"{{'task': {entry.actor!r}, 'schedule': solar{place}{rest}}}"
-    )

@@ -1,6 +1,7 @@
 """Turns another scheduler's entries into the rows that would carry on from them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime, timedelta
 
 from celery_taskq_beat.errors import InvalidInput, quoted
@@ -33,7 +34,13 @@ _ANY_INTERVAL = timedelta(days=1)  # for a timing that its bounds narrow to one 
 
 
 class Preparer:
-    def __init__(self, runtime: Runtime, report: ImportReport, now: datetime) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        report: ImportReport,
+        now: datetime,
+        declarations: Declarations | None = None,
+    ) -> None:
         self._runtime = runtime
         self._report = report
         self._now = now
@@ -43,7 +50,7 @@ class Preparer:
         self._tags = (tag_of(report.source),)
         self._seen: set[Identity] = set()
         self._actors: set[str] = set()
-        self._declared = Declarations(runtime).by_identity
+        self._declared = (declarations or Declarations(runtime)).by_identity
         # The other schedulers know an entry by its name alone, whichever task it had.
         self._in_beat_schedule = {
             entry.name: entry.given.get("task") if isinstance(entry.given, dict) else None
@@ -61,24 +68,41 @@ class Preparer:
         self._report.warn_of_unknown(self._actors, self._runtime.app.tasks)
         return self._cargo
 
-    def _add(self, entry: PeerEntry) -> None:
+    def decide(self, entry: PeerEntry) -> IncomingSchedule | OneOffRow | str:
+        """What carries on from the entry, or why nothing need. It raises if nothing can."""
         name = declared_name(entry.name, {"task": entry.actor})
         actor = self._in_beat_schedule.get(name, entry.actor)
         identity = (str(getattr(actor, "name", actor)), name)
         if identity in self._declared and (entry.counts_from or not entry.problem):
-            self._add_schedule(self._mirrored(entry, identity))
-        elif name in self._in_beat_schedule and identity not in self._declared:
+            return self._mirrored(entry, identity)
+        if name in self._in_beat_schedule and identity not in self._declared:
             raise InvalidInput("Its entry in beat_schedule is invalid: see `taskq sync --dry-run`.")
-        elif entry.name == entry.actor == _CLEANUP:
-            self._set_aside(entry, "Beat adds this by itself where it is needed.", obsolete=True)
-        elif entry.obsolete:
-            self._set_aside(entry, entry.obsolete, obsolete=True)
-        elif entry.problem:
+        if entry.name == entry.actor == _CLEANUP:
+            return "Beat adds this by itself where it is needed."
+        if entry.obsolete:
+            return entry.obsolete
+        if entry.problem:
             raise InvalidInput(entry.problem)
-        elif entry.run_at:
-            self._add_one_off(entry, entry.run_at)
+        if entry.run_at:
+            return self._one_off(entry, entry.run_at)
+        return self._own(entry, self._definition(entry, entry.when))
+
+    def single_slot(self, entry: PeerEntry, run_at: datetime) -> IncomingSchedule:
+        """A one-off as a schedule, which unlike a one-off can be disabled and skipped."""
+        bounds = {"start_at": run_at, "end_at": run_at, "max_runs": 1}
+        definition = self._definition(replace(entry, options=entry.options | bounds), _ANY_INTERVAL)
+        row = self._switched(ScheduleRow.new(definition, self._now, anchor=run_at), entry)
+        return IncomingSchedule(edits.resumed(row, run_at - timedelta.resolution), "peer")
+
+    def _add(self, entry: PeerEntry) -> None:
+        found = self.decide(entry)
+        if isinstance(found, str):
+            self._set_aside(entry, found, obsolete=True)
+        elif isinstance(found, OneOffRow):
+            self._cargo.one_offs.append(found)
         else:
-            self._add_schedule(self._own(entry, self._definition(entry, entry.when)))
+            self._add_schedule(found)
+            self._cargo.withdrawn += [entry.name] if entry.run_at and found.origin == "peer" else []
 
     def _set_aside(self, entry: PeerEntry, reason: str, *, obsolete: bool = False) -> None:
         item: Item = "one-off" if entry.run_at else "schedule"
@@ -93,25 +117,19 @@ class Preparer:
         self._seen.add(arrival.row.identity)
         self._cargo.schedules.append(arrival)
 
-    def _add_one_off(self, entry: PeerEntry, run_at: datetime) -> None:
+    def _one_off(self, entry: PeerEntry, run_at: datetime) -> IncomingSchedule | OneOffRow | str:
         end_at = entry.options["end_at"]
         if end_at and end_at < max(run_at, self._now):
-            self._set_aside(entry, "It has expired.", obsolete=True)
-        elif entry.enabled:
+            return "It has expired."
+        if entry.enabled:
             call = self._call(self._spec(entry, _ANY_INTERVAL))
-            self._cargo.one_offs.append(
-                OneOffRow(
-                    values.key("name", entry.name), call.actor, run_at, run_at,
-                    next(self._task_ids), None, None, self._tags, self._runtime.codec.encode(call),
-                )
+            return OneOffRow(
+                values.key("name", entry.name), call.actor, run_at, run_at,
+                next(self._task_ids), None, None, self._tags, self._runtime.codec.encode(call),
             )  # fmt: skip
-        elif run_at <= self._now:
-            self._set_aside(entry, "It has run, or was disabled until too late.", obsolete=True)
-        else:  # A one-off cannot be disabled, but a schedule with a single slot can.
-            entry.options |= {"start_at": run_at, "end_at": run_at, "max_runs": 1}
-            entry.counts_from, entry.has_run = None, False
-            self._add_schedule(self._own(entry, self._definition(entry, _ANY_INTERVAL)))
-            self._cargo.withdrawn.append(entry.name)
+        if run_at <= self._now:
+            return "It has run, or was disabled until too late."
+        return self.single_slot(entry, run_at)
 
     def _spec(self, entry: PeerEntry, when: object) -> CronScheduleSpec:
         options = {"catch_up": "latest", **entry.options}
@@ -161,10 +179,13 @@ class Preparer:
             after = self._now  # It has expired, and so would its message have.
         if entry.has_run:
             row = row._replace(last_fired_at=entry.counts_from)
-        if not entry.enabled:
-            note = f"It was disabled in {self._report.source}."
-            row = row._replace(disabled_by="operator", disabled_note=note)
-        return edits.resumed(row, after or self._now)
+        return edits.resumed(self._switched(row, entry), after or self._now)
+
+    def _switched(self, row: ScheduleRow, entry: PeerEntry) -> ScheduleRow:
+        if entry.enabled:
+            return row
+        note = f"It was disabled in {self._report.source}."
+        return row._replace(disabled_by="operator", disabled_note=note)
 
 
 def _waits_for_start(row: ScheduleRow, start_at: datetime, after: datetime, has_run: bool) -> bool:

@@ -5,7 +5,6 @@ from datetime import datetime
 from typing import TypeVar
 
 from celery_taskq_beat.api.editing import require_beats_can_read
-from celery_taskq_beat.errors import UnreadablePayload
 from celery_taskq_beat.importers import merging
 from celery_taskq_beat.importers.records import (
     ImportReport,
@@ -28,9 +27,35 @@ Row = TypeVar("Row", ScheduleRow, OneOffRow)
 
 _IN_CODE = "The code declares it. Its last run, and any disable, are carried over."
 _STALE = "An earlier import made it, and this source does not have it. Delete it if it is unwanted."
+_AS_SCHEDULE = "It is a schedule here, at another time. Delete that, and import again."
 _FORGOTTEN = (
     "It may have fired here, longer ago than history goes back. If it did not, schedule it anew."
 )
+
+
+def sharing_payload(runtime: Runtime, new: Row, old: Row) -> Row:
+    """Equal arguments encrypt differently each time, which must not look like a change."""
+    return new._replace(payload=runtime.codec.unless_same(old.payload, new.payload))
+
+
+def take_back_one_offs(
+    link: Link, run_keys: Sequence[str], *, dry_run: bool = False
+) -> list[OneOffRow]:
+    """Cancels and gives those that an import stored, and that are still pending."""
+    pending = transfer.pending_one_offs(link, run_keys, lock=not dry_run).values()
+    receipts = _receipts(link, pending)
+    imported = [row for row in pending if merging.was_imported(row, receipts)]
+    if not dry_run:
+        pending_one_offs.remove(link, [row.id for row in imported])
+        change_of = pending_one_offs.change_of
+        changes.record(link, [change_of(r, "cancelled", r.run_at, None) for r in imported])
+        held = map(merging.receipt_of, imported)
+        keys.release(link, [(key, receipts[key].fire_id) for key in held])
+    return imported
+
+
+def _receipts(link: Link, rows: Iterable[OneOffRow]) -> dict[str, Holder]:
+    return keys.holders(link, list({merging.receipt_of(row) for row in rows}))
 
 
 class Storer:
@@ -84,7 +109,7 @@ class Storer:
             if (old := stored.get(identity)) is None:
                 created.append(merging.recreated(arrival.row, fired.get(identity)))
             else:
-                arrival = arrival._replace(row=self._sharing_payload(arrival.row, old))
+                arrival = arrival._replace(row=sharing_payload(self._runtime, arrival.row, old))
                 new, reason = merging.merged(old, arrival, self._tag, self._now)
                 outcome = "kept" if reason else "unchanged" if new == old else "updated"
                 changed += [(old, new)] if new != old else []
@@ -95,17 +120,6 @@ class Storer:
         if self._writes:
             schedules.insert(self._link, created)
             transfer.replace_schedules(self._link, changed)
-
-    def _sharing_payload(self, new: Row, old: Row) -> Row:
-        """Equal arguments encrypt differently each time, which must not look like a change."""
-        if new.payload != old.payload:
-            codec = self._runtime.codec
-            try:
-                if codec.decode(new.actor, new.payload) == codec.decode(old.actor, old.payload):
-                    return new._replace(payload=old.payload)
-            except UnreadablePayload:
-                pass
-        return new
 
     def _list_stale(self, cargo: IncomingRows) -> None:
         named = {arrival.row.identity for arrival in cargo.schedules}
@@ -133,13 +147,20 @@ class Storer:
         run_keys = [row.run_key for row in rows]
         pending = transfer.pending_one_offs(self._link, run_keys, lock=self._writes)
         fired = transfer.fired_one_offs(self._link, run_keys)
-        receipts = self._receipts([*rows, *pending.values()])
+        receipts = _receipts(self._link, [*rows, *pending.values()])
         written = []
+        # Following makes a schedule with a single slot of each, which stays when following ends.
+        slots = schedules.by_identity(self._link, [(row.actor, row.run_key) for row in rows])
         for row in rows:
             if old := pending.get(row.run_key):
-                row = self._sharing_payload(row, old)
+                row = sharing_payload(self._runtime, row, old)
             has_fired = (row.run_key, row.run_at) in fired
             outcome, reason = merging.one_off_outcome(row, old, receipts, has_fired)
+            slot = slots.get((row.actor, row.run_key))
+            if slot and self._tag in slot.tags and slot.max_runs and not slot.disabled_by:
+                outcome, reason = (
+                    ("unchanged", "") if slot.start_at == row.run_at else ("kept", _AS_SCHEDULE)
+                )
             if outcome == "created" and forgotten_before and row.run_at < forgotten_before:
                 outcome, reason = "left out", _FORGOTTEN
             written += [row] if outcome in ("created", "updated") else []
@@ -154,24 +175,10 @@ class Storer:
 
     def _withdraw(self, run_keys: Sequence[str]) -> None:
         """Cancels what an earlier import stored, now that the source has run or disabled it."""
-        pending = transfer.pending_one_offs(self._link, run_keys, lock=self._writes).values()
-        receipts = self._receipts(pending)
-        imported = [row for row in pending if merging.was_imported(row, receipts)]
-        for row in imported:
+        for row in take_back_one_offs(self._link, run_keys, dry_run=not self._writes):
             self._report.warnings.append(
                 f"The one-off {row.run_key!r} is cancelled: the source has run or disabled it."
             )
-        if self._writes:
-            pending_one_offs.remove(self._link, [row.id for row in imported])
-            change_of = pending_one_offs.change_of
-            changes.record(
-                self._link, [change_of(r, "cancelled", r.run_at, None) for r in imported]
-            )
-            held = map(merging.receipt_of, imported)
-            keys.release(self._link, [(key, receipts[key].fire_id) for key in held])
-
-    def _receipts(self, rows: Iterable[OneOffRow]) -> dict[str, Holder]:
-        return keys.holders(self._link, list({merging.receipt_of(row) for row in rows}))
 
     def _store_keys(self, holders: dict[str, Holder]) -> None:
         taken = keys.holders(self._link, list(holders))

@@ -39,17 +39,23 @@ def created(
     return resumed(row, after=_covered_until(row, last_run_at) if last_run_at else now)
 
 
-def edited(row: ScheduleRow, definition: Definition, now: datetime, **standing: Any) -> ScheduleRow:
-    """A slot that the new timing has just had is owed by a declaration. Other edits skip it."""
+def edited(
+    row: ScheduleRow,
+    definition: Definition,
+    now: datetime,
+    *,
+    owes_latest: bool = False,
+    **standing: Any,
+) -> ScheduleRow:
+    """A slot that the new timing has just had is owed only if declared, or with `owes_latest`."""
     row = _with_solar_slots(row) if row.kind == "local" and definition.kind != "local" else row
     new = row._replace(**definition._asdict(), updated_at=now, **standing)
     if is_spent(new) and not is_spent(row):
         new = _with_backlog_recorded(row, new, now)
         row = row._replace(max_runs=new.max_runs)
     if rule_of(new) != rule_of(row):
-        new = retimed(
-            row, new, now, is_declared=row.declaration is not None and new.owner == "code"
-        )
+        is_declared = row.declaration is not None and new.owner == "code"
+        new = retimed(row, new, now, is_declared=is_declared or owes_latest)
         if new.next_slot != row.next_slot:
             return new
     elif not (row.due_at and may_fire(new)):

@@ -31,12 +31,14 @@ def link_to(database: Database) -> Iterator[Link]:
 
 
 @contextmanager
-def link_through_django(connection: Any) -> Iterator[Link]:
+def link_through_django(
+    connection: Any, statements: dict[Any, Any] | None = None
+) -> Iterator[Link]:
     from django.db import Error
 
     try:
         with borrowed.executor_of(connection) as executor:
-            yield Link(executor, None, None, {})
+            yield Link(executor, None, None, {} if statements is None else statements)
     except (Error, exc.DBAPIError) as error:
         raise StoreUnavailable(f"Django's database failed: {values.cause(error)}") from None
 

@@ -247,13 +247,13 @@ def _insert(link: Link) -> Insert:
 def save(link: Link, rows: Sequence[ScheduleRow]) -> None:
     """Writes edited rows, which the caller has locked. Claims of their old versions then lose."""
     for part in chunks(rows):
-        old = {row.id: row for row in _locked(link, [row.id for row in part])}
+        old = {row.id: row for row in locked(link, [row.id for row in part])}
         update_rows(link, schedules, (*_EDITED, "version"), [(*_edited(row), 1) for row in part])
         changes.record(link, [change for row in part if (change := of_edit(old[row.id], row))])
     _record_passed_over(link, rows)
 
 
-def _locked(link: Link, ids: Sequence[int]) -> list[ScheduleRow]:
+def locked(link: Link, ids: Sequence[int]) -> list[ScheduleRow]:
     """A plain read would show an old snapshot in a caller's REPEATABLE READ transaction."""
     return list(map(ScheduleRow._make, rows_among(link, _by_id, ids, True)))
 

@@ -393,6 +393,33 @@ fingerprints = Table(
     UniqueConstraint("fingerprint", name="taskq_fingerprints_fingerprint"),
 )
 
+# One row, about django-celery-beat's tables. It is also the lock that following takes.
+source = Table(
+    "taskq_source",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("marker", String(64)),
+    Column("checked_at", Instant),
+    Column("error", Exact(None)),
+)
+
+# See `store.followed.Mirror`.
+source_rows = Table(
+    "taskq_source_rows",
+    metadata,
+    Column("id", BigInteger, primary_key=True, autoincrement=False),
+    Column("name", Exact(), nullable=False),
+    Column("digest", String(32), nullable=False),
+    Column("read_at", Instant, nullable=False),
+    Column("basis", String(16)),
+    Column("schedule_id", BigInteger),
+    Column("enabled", Boolean, nullable=False),
+    Column("last_run_at", Instant),
+    Column("runs_before", BigInteger, nullable=False),
+    Column("problem", Exact(None)),
+    Index("taskq_source_rows_schedule", "schedule_id"),
+)
+
 # One row. It is also the lock that reconciling takes.
 store = Table(
     "taskq_store",

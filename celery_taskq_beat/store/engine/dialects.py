@@ -100,6 +100,7 @@ class Dialect:
     migration_lock: str | None = None
     migration_unlock: str | None = None
     quick_compression: str | None = None  # a statement that holds for the transaction
+    silence_limit: str | None = None  # for a connection that another library opened
     unfit_encoding: str | None = None  # selects the encoding if it cannot hold all text
     plans_by_transaction = False  # whether `begin` also steers the planner
     is_file = True  # The URL names a file, not a server.
@@ -212,6 +213,7 @@ class PostgreSQL(Dialect):
         "SELECT set_config(name, 'lz4', true) FROM pg_settings"
         " WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals)"
     )
+    silence_limit = "SET LOCAL idle_in_transaction_session_timeout = '10s'"
     unfit_encoding = "SELECT NULLIF(current_setting('server_encoding'), 'UTF8')"
     is_file = False
     plans_by_transaction = has_row_locks = has_statistics = has_arrays = True
@@ -277,6 +279,7 @@ class MySQL(Dialect):
     name = "mysql"
     migration_lock = "SELECT GET_LOCK(LEFT(CONCAT_WS('.', 'taskq', DATABASE()), 64), 20)"
     migration_unlock = "SELECT RELEASE_LOCK(LEFT(CONCAT_WS('.', 'taskq', DATABASE()), 64))"
+    silence_limit = "SET SESSION wait_timeout = 10"
     is_file = has_returning = False
     has_row_locks = has_statistics = has_skip_scan = True
     table_exists = (

@@ -1,0 +1,195 @@
+"""What the store knows of django-celery-beat's rows: which it has read, and what became of each."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+from sqlalchemy import Executable, Insert, and_, exists, func, or_, select
+
+from celery_taskq_beat.model.ids import id_floor
+from celery_taskq_beat.store.engine.bulk import insert_rows, update_rows
+from celery_taskq_beat.store.engine.link import Link
+from celery_taskq_beat.store.engine.queries import change_among, delete_among, has_tag, rows_among
+from celery_taskq_beat.store.tables import fires, once, schedules, source, source_rows
+
+
+class Mirror(NamedTuple):
+    """One row of the source, as it was last read."""
+
+    id: int  # the source's
+    name: str
+    digest: str
+    read_at: datetime
+    basis: str | None = None  # the settings that it was read with. `None`: read it again
+    schedule_id: int | None = None
+    enabled: bool = False  # there, and readable
+    last_run_at: datetime | None = None  # there
+    runs_before: int = 0  # its count of runs there, less its schedule's count here
+    problem: str | None = None
+
+
+class SourceState(NamedTuple):
+    marker: str | None  # the source's own stamp of its latest change, when all of it was last read
+    checked_at: datetime | None  # by a beat that follows it
+    error: str | None
+
+
+def lock(link: Link) -> None:
+    """Beats take turns to write what they have read."""
+    link.execute(link.prepared(_ensure_source), {"id": 1})
+    link.execute(select(source.c.id).with_for_update())
+
+
+def _ensure_source(link: Link) -> Insert:
+    return link.dialect.upsert(source, ["id"], lambda new: {"id": new.id})
+
+
+def state(link: Link) -> SourceState | None:
+    found = link.execute(select(*source.c[SourceState._fields])).first()
+    return SourceState(*found) if found else None
+
+
+def note_state(link: Link, **changes: object) -> None:
+    if not link.execute(source.update().values(changes)).rowcount:
+        link.execute(link.prepared(_ensure_source), {"id": 1, **changes})
+
+
+def by_id(link: Link, ids: Sequence[int]) -> dict[int, Mirror]:
+    return {row.id: Mirror(*row) for row in rows_among(link, _by_id, ids)}
+
+
+def _by_id(link: Link) -> Executable:
+    chosen = link.dialect.among(source_rows.c.id, "keys")
+    return select(*source_rows.c[Mirror._fields]).where(chosen)
+
+
+def digests(link: Link, after: int | None, up_to: int | None, basis: str | None) -> dict[int, str]:
+    """For a range of ids. With a `basis`, a row that was read on another has an empty digest."""
+    query = select(source_rows.c.id, source_rows.c.digest, source_rows.c.basis)
+    query = query if after is None else query.where(source_rows.c.id > after)
+    query = query if up_to is None else query.where(source_rows.c.id <= up_to)
+    found = link.execute(query).all()
+    return {id_: digest if basis in (None, read_on) else "" for id_, digest, read_on in found}
+
+
+def put(link: Link, mirrors: Sequence[Mirror]) -> None:
+    insert_rows(link, link.prepared(_put), Mirror._fields, mirrors)
+
+
+def _put(link: Link) -> Insert:
+    return link.dialect.upsert(
+        source_rows, ["id"], lambda new: {name: new[name] for name in Mirror._fields[1:]}
+    )
+
+
+def note_written(link: Link, mirrors: Sequence[Mirror]) -> None:
+    names = ("id", "digest", "basis", "enabled", "last_run_at")
+    update_rows(link, source_rows, names, [[getattr(m, name) for name in names] for m in mirrors])
+
+
+def forget(link: Link, ids: Sequence[int]) -> None:
+    delete_among(link, source_rows.c.id, ids)
+
+
+def forget_all(link: Link) -> None:
+    link.execute(source_rows.delete())
+
+
+def linked(link: Link, schedule_ids: Sequence[int]) -> set[int]:
+    """Those of the schedules that stand for a row of the source."""
+    return {row.schedule_id for row in rows_among(link, _linked, schedule_ids)}
+
+
+def _linked(link: Link) -> Executable:
+    column = source_rows.c.schedule_id
+    return select(column).where(link.dialect.among(column, "keys"))
+
+
+def unlink(link: Link, schedule_ids: Sequence[int]) -> None:
+    """The rows that had these schedules are to be read again."""
+    change_among(link, _unlink, schedule_ids)
+
+
+def _unlink(link: Link) -> Executable:
+    chosen = link.dialect.among(source_rows.c.schedule_id, "keys")
+    return source_rows.update().where(chosen).values(schedule_id=None, basis=None)
+
+
+def in_doubt(link: Link) -> list[int]:
+    """Rows that were unreadable, or whose schedule has since been changed or deleted here."""
+    is_intact = exists().where(
+        schedules.c.id == source_rows.c.schedule_id,
+        or_(schedules.c.updated_at <= source_rows.c.read_at, schedules.c.owner == "code"),
+    )
+    is_doubtful = or_(
+        source_rows.c.problem.is_not(None), and_(source_rows.c.schedule_id.is_not(None), ~is_intact)
+    )
+    return list(link.execute(select(source_rows.c.id).where(is_doubtful)).scalars())
+
+
+def strays(link: Link, tag: str, limit: int) -> list[int]:
+    """Imported schedules that stand for no row of the source."""
+    is_linked = exists().where(source_rows.c.schedule_id == schedules.c.id)
+    query = select(schedules.c.id).where(has_tag(schedules, tag), schedules.c.owner == "operator")
+    return list(link.execute(query.where(~is_linked).limit(limit)).scalars())
+
+
+def one_offs(link: Link, tag: str, limit: int) -> list[str]:
+    """The run keys of imported one-offs."""
+    query = select(once.c.run_key).where(has_tag(once, tag))
+    return list(link.execute(query.limit(limit)).scalars())
+
+
+_is_over = and_(
+    schedules.c.max_runs.is_not(None),
+    schedules.c.due_at.is_(None),
+    or_(schedules.c.disabled_by.is_(None), schedules.c.run_count > 0),
+)
+_with_schedules = source_rows.join(schedules, schedules.c.id == source_rows.c.schedule_id)
+
+
+class Runs(NamedTuple):
+    """What the source should show of a row."""
+
+    last_run_at: datetime | None
+    count: int
+    is_over: bool  # a one-off that has fired, or was skipped
+
+
+def unwritten(link: Link, fired_since: datetime | None) -> list[int]:
+    """The rows that do not show their schedule's latest fire. With no time, it looks at all."""
+    last_run, last_fire = source_rows.c.last_run_at, schedules.c.last_fired_at
+    is_behind = or_(last_fire > last_run, and_(last_run.is_(None), last_fire.is_not(None)))
+    query = select(source_rows.c.id).select_from(_with_schedules)
+    query = query.where(or_(is_behind, and_(_is_over, source_rows.c.enabled)))
+    if fired_since:
+        fired = select(fires.c.schedule_id).where(fires.c.id > id_floor(fired_since))
+        query = query.where(source_rows.c.schedule_id.in_(fired))
+    return list(link.execute(query).scalars())
+
+
+def with_runs(link: Link, ids: Sequence[int]) -> list[tuple[Mirror, Runs | None]]:
+    """`None` for a row that has no schedule."""
+    found = []
+    for *fields, last_fire, count, is_over in rows_among(link, _with_runs, ids):
+        mirror = Mirror(*fields)
+        runs = count is not None and Runs(last_fire, mirror.runs_before + count, bool(is_over))
+        found.append((mirror, runs or None))
+    return found
+
+
+def _with_runs(link: Link) -> Executable:
+    runs = (schedules.c.last_fired_at, schedules.c.run_count, _is_over.label("is_over"))
+    return (
+        select(*source_rows.c[Mirror._fields], *runs)
+        .outerjoin(schedules, schedules.c.id == source_rows.c.schedule_id)
+        .where(link.dialect.among(source_rows.c.id, "keys"))
+    )
+
+
+def problems(link: Link, limit: int) -> tuple[int, list[tuple[str, str]]]:
+    """How many rows cannot be run, and the name and the reason of the first."""
+    has_one = source_rows.c.problem.is_not(None)
+    first = select(source_rows.c.name, source_rows.c.problem).where(has_one).limit(limit)
+    count = link.execute(select(func.count()).where(has_one)).scalar_one()
+    return count, [(name, why) for name, why in link.execute(first.order_by(source_rows.c.id))]
