@@ -25,7 +25,7 @@ class ScheduleExists(InvalidInput):
 
 
 class ScheduleOwnedByCode(InvalidInput):
-    """The schedule is declared in code, so only code may edit or delete it."""
+    """The schedule is declared in code or followed, so it is edited and deleted only there."""
 
 
 class NotFound(InvalidInput, LookupError):

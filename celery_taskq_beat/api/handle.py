@@ -32,7 +32,8 @@ from celery_taskq_beat.rules.claims import fire_of
 from celery_taskq_beat.rules.owed import ON_TIME, timing_of
 from celery_taskq_beat.rules.position import rule_of
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.store import backfills, history, schedules
+from celery_taskq_beat.settings import FOLLOWED
+from celery_taskq_beat.store import backfills, followed, history, schedules
 from celery_taskq_beat.store import changes as audit_trail
 from celery_taskq_beat.store.engine.link import Link
 from celery_taskq_beat.timing.slots import (
@@ -165,6 +166,7 @@ class ScheduleHandle(ScheduleFields):
         catch_up = values.flag("catch_up", catch_up)
         with self._locked(connection) as (link, now):
             self._require_not_retired(self.row)
+            require_on_in_source(self._runtime, link, [self.row])
             self._save(link, edits.enabled(self.row, now, catch_up=catch_up))
         return self
 
@@ -182,11 +184,12 @@ class ScheduleHandle(ScheduleFields):
         with self._locked(connection) as (link, now):
             row = self.row
             if when is not None or changes:
-                require_not_code_owned(row)
+                require_editable(self._runtime, row)
                 row = edits.taken_over(row, revised(self._runtime, row, when, changes), now)
                 require_beats_can_read(link, [row])
             if switch:
                 self._require_not_retired(row)
+                require_on_in_source(self._runtime, link, [row])
                 row = edits.enabled(row, now)
             elif switch is not None:
                 row = edits.disabled(row, "operator", None, now)
@@ -196,7 +199,7 @@ class ScheduleHandle(ScheduleFields):
     def delete(self, *, connection: Any = None) -> None:
         """Its fires stay in history until they are pruned."""
         with self._locked(connection) as (link, _):
-            require_not_code_owned(self.row)
+            require_editable(self._runtime, self.row)
             schedules.delete(link, [self.id])
 
     def skip_next(self, *, slot: datetime | None = None, connection: Any = None) -> datetime:
@@ -378,7 +381,22 @@ def label_of(actor: str, name: str) -> str:
     return f"The schedule {name!r} of {actor!r}" if name else f"The schedule of {actor!r}"
 
 
-def require_not_code_owned(row: ScheduleRow) -> None:
+def require_on_in_source(runtime: Runtime, link: Link, rows: Sequence[ScheduleRow]) -> None:
+    """Enabling it here would fire a row that Django's admin shows as disabled."""
+    off = followed.switched_off(link, [row.id for row in rows]) if runtime.settings.follow else ()
+    for row in (row for row in rows if row.id in off):
+        raise InvalidInput(
+            f"{label_of(row.actor, row.name)} is disabled in {FOLLOWED}, or its row cannot run. "
+            "Enable or mend it there."
+        )
+
+
+def require_editable(runtime: Runtime, row: ScheduleRow) -> None:
+    if runtime.settings.follows(row):
+        raise ScheduleOwnedByCode(
+            f"{label_of(row.actor, row.name)} follows its row in {FOLLOWED}, which would undo the "
+            "change. Change or delete it there, or disable the schedule."
+        )
     if row.owner == "code" and not row.retired:
         raise ScheduleOwnedByCode(
             f"{label_of(row.actor, row.name)} is declared in code, which would undo the change. "

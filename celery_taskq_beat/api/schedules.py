@@ -7,8 +7,12 @@ from typing import Any, get_args
 from celery import Celery
 
 from celery_taskq_beat.api.editing import require_beats_can_read, require_storable
-from celery_taskq_beat.api.handle import ScheduleHandle, label_of, require_not_code_owned
-from celery_taskq_beat.codec import Codec
+from celery_taskq_beat.api.handle import (
+    ScheduleHandle,
+    label_of,
+    require_editable,
+    require_on_in_source,
+)
 from celery_taskq_beat.errors import InvalidInput, NotFound, ScheduleExists, nearest, quoted
 from celery_taskq_beat.fires import context
 from celery_taskq_beat.fires.calls import app_of, call_of, check_arguments, name_of
@@ -77,7 +81,7 @@ def create_schedules(
             raise InvalidInput(gap)
         rows[row.identity] = row
     with runtime.writing(connection) as link:
-        stored = store_rows(link, runtime.codec, list(rows.values()), now, replace=replace)
+        stored = store_rows(link, runtime, list(rows.values()), now, replace=replace)
     return [ScheduleHandle(runtime, row) for row in stored]
 
 
@@ -98,14 +102,14 @@ def definition_of(
 
 
 def store_rows(
-    link: Link, codec: Codec, rows: Sequence[ScheduleRow], now: datetime, *, replace: bool
+    link: Link, runtime: Runtime, rows: Sequence[ScheduleRow], now: datetime, *, replace: bool
 ) -> list[ScheduleRow]:
     """Checks every row before writing any, so a refusal leaves a caller's transaction clean."""
     require_beats_can_read(link, rows)
     taken: set[Identity] = set()
     for part in chunks(rows):
         for row in schedules.by_identity(link, [row.identity for row in part]).values():
-            _require_replaceable(row, replace)
+            _require_replaceable(runtime, row, replace)
             taken.add(row.identity)
     stored: dict[Identity, ScheduleRow] = {}
     for part in chunks(sorted(rows, key=lambda row: row.identity)):
@@ -117,8 +121,8 @@ def store_rows(
         for row in edited:
             if (old := locked.get(row.identity)) is None:
                 raise ScheduleExists(f"{label_of(*row.identity)} changed meanwhile. Try again.")
-            _require_replaceable(old, replace)
-            payload = codec.unless_same(old.payload, row.payload)
+            _require_replaceable(runtime, old, replace)
+            payload = runtime.codec.unless_same(old.payload, row.payload)
             new = edits.taken_over(old, row.definition._replace(payload=payload), now)
             if row.disabled_by and not old.disabled_by:
                 new = edits.disabled(new, "operator", row.disabled_note, now)
@@ -132,12 +136,12 @@ def _is_stored_as(stored: ScheduleRow | None, given: ScheduleRow) -> bool:
     return stored is not None and schedules.written(stored) == schedules.written(given)
 
 
-def _require_replaceable(row: ScheduleRow, replace: bool) -> None:
+def _require_replaceable(runtime: Runtime, row: ScheduleRow, replace: bool) -> None:
     if not replace:
         raise ScheduleExists(
             f"{label_of(*row.identity)} exists ({row.state}). Give another name, or replace=True."
         )
-    require_not_code_owned(row)
+    require_editable(runtime, row)
 
 
 def get_schedule(
@@ -220,7 +224,7 @@ class TaggedSchedules:
         with self._runtime.writing() as link:
             for rows in self._locked(link, on_progress):
                 for row in rows:
-                    require_not_code_owned(row)
+                    require_editable(self._runtime, row)
                 schedules.delete(link, [row.id for row in rows])
                 deleted += len(rows)
         return deleted
@@ -233,6 +237,7 @@ class TaggedSchedules:
             for rows in self._locked(link, on_progress):
                 now = link.now()
                 edited = [new for row in rows if (new := edit(row, now))]
+                require_on_in_source(self._runtime, link, [r for r in edited if not r.disabled_by])
                 schedules.save(link, edited)
                 changed += len(edited)
         return changed

@@ -103,15 +103,17 @@ class Follower:
             self._reports_at = time + _REPORT
 
     def _compare(self) -> None:
-        following = self._following
+        following, doubtful = self._following, set()
+        if not self._has_read_all:
+            with self._database.connect() as link:
+                doubtful.update(followed.in_doubt(link))
         for page in following.source.differences(self._database, following.basis):
-            self._read([difference.id for difference in page])
+            self._read(ids := [difference.id for difference in page])
+            doubtful.difference_update(ids)
             if self._is_closing.is_set():
                 return
         if not self._has_read_all:
-            with self._database.connect() as link:
-                doubtful = followed.in_doubt(link)
-            self._read(doubtful)
+            self._read(sorted(doubtful))
             if following.source.marker() is not None:  # Else these may be the wrong tables.
                 following.delete_strays()
             self._has_read_all = True

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple
 
 from celery_taskq_beat.errors import ConfigurationError, StoreUnavailable
@@ -33,6 +33,15 @@ class Difference(NamedTuple):
 def is_installed() -> bool:
     apps: Any = getattr(sys.modules.get("django.apps"), "apps", None)
     return bool(apps and apps.ready and apps.is_installed(_APP))
+
+
+def snapshot() -> tuple[str | None, list[Versioned]] | None:
+    """The marker and every row's digest, if the project has these tables."""
+    if is_installed():
+        with suppress(StoreUnavailable):  # The import may be from another database.
+            source = DjangoSource()
+            return source.marker(), [row for page in source.pages() for row in page]
+    return None
 
 
 class DjangoSource:
@@ -86,10 +95,6 @@ class DjangoSource:
             changed = [Difference(id_, name) for id_, name, now in page if known.pop(id_, 0) != now]
             yield [*changed, *(Difference(id_, None) for id_ in known)]
             after = up_to
-
-    def snapshot(self) -> tuple[str | None, list[Versioned]]:
-        """The marker, and every row's digest."""
-        return self.marker(), [row for page in self.pages() for row in page]
 
     def read(self, ids: Sequence[int]) -> dict[int, SourceRow]:
         """Digests are read first, so a row that changes meanwhile is read again later."""

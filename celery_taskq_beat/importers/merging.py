@@ -96,7 +96,9 @@ def with_switch_and_runs(
     if _is_off(new):
         if (row.disabled_by, row.disabled_note) != (new.disabled_by, new.disabled_note):
             row = edits.disabled(row, "operator", new.disabled_note, now)
-    elif _is_off(row) and (was_on is False or (was_on is None and _is_unedited(row))):
+    elif _is_off(row) and (
+        was_on is False or (was_on is None and FOLLOWED in (row.disabled_note or ""))
+    ):
         row = edits.enabled(row, now)
     return _after_run(row, new.last_fired_at, now) if new.last_fired_at else row
 

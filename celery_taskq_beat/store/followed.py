@@ -91,8 +91,13 @@ def forget(link: Link, ids: Sequence[int]) -> None:
     delete_among(link, source_rows.c.id, ids)
 
 
-def forget_all(link: Link) -> None:
+def note_import(link: Link, marker: str | None, rows: Sequence[tuple[int, str, str]]) -> None:
+    """Takes each row's id, name and digest, so that `status` can tell what changes later."""
+    lock(link)
     link.execute(source_rows.delete())
+    now = link.now()
+    put(link, [Mirror(*row, now) for row in rows])
+    note_state(link, marker=marker, checked_at=None, error=None)
 
 
 def linked(link: Link, schedule_ids: Sequence[int]) -> set[int]:
@@ -102,7 +107,12 @@ def linked(link: Link, schedule_ids: Sequence[int]) -> set[int]:
 
 def _linked(link: Link) -> Executable:
     column = source_rows.c.schedule_id
-    return select(column).where(link.dialect.among(column, "keys"))
+    return select(column, source_rows.c.enabled).where(link.dialect.among(column, "keys"))
+
+
+def switched_off(link: Link, schedule_ids: Sequence[int]) -> set[int]:
+    """Those of the schedules whose row is disabled there, or cannot run."""
+    return {row.schedule_id for row in rows_among(link, _linked, schedule_ids) if not row.enabled}
 
 
 def unlink(link: Link, schedule_ids: Sequence[int]) -> None:
