@@ -37,7 +37,10 @@ def measure(options):
         tiny, large = _fill(one, TINY), _fill(other, rows)
         for name in _filters(rows):
             pairs = [
-                (_page_seconds(tiny, _filters(TINY)[name]), _page_seconds(large, _filters(rows)[name]))
+                (
+                    _page_seconds(tiny, _filters(TINY)[name]),
+                    _page_seconds(large, _filters(rows)[name]),
+                )
                 for _ in range(1 + 5 * options.repeats)
             ]
             small, big = map(statistics.median, zip(*pairs[1:], strict=True))

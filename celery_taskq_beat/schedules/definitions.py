@@ -2,13 +2,14 @@
 
 from celery_taskq_beat.fires.admission import policy_of
 from celery_taskq_beat.model import Call
-from celery_taskq_beat.model.options import (
-    STORED_OPTIONS,
-)
+from celery_taskq_beat.model.options import DURATIONS, STORED_OPTIONS
 from celery_taskq_beat.model.rows import Definition
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.schedules.spec import CronScheduleSpec
 from celery_taskq_beat.timing.parsing import app_timezone
+
+# No other option is stored in another form than it is given.
+_DURATIONS = [(name, each) for name, each in STORED_OPTIONS.items() if each.input in DURATIONS]
 
 
 class DefinitionBuilder:
@@ -28,7 +29,9 @@ class DefinitionBuilder:
         if not (spec.timezone or self._timezone):
             self._timezone = app_timezone(self._runtime.app)
         given = vars(spec)
-        stored = {name: option.stored(given[name]) for name, option in STORED_OPTIONS.items()}
+        stored = {name: given[name] for name in STORED_OPTIONS}
+        for name, option in _DURATIONS:
+            stored[name] = option.stored(given[name])
         stored["timezone"] = spec.timezone or self._timezone or "UTC"
         return Definition(
             actor=call.actor, kind=spec.kind, expression=spec.expression, payload=payload, **stored

@@ -19,7 +19,7 @@ from celery_taskq_beat.store.engine.bulk import CHUNK, insert_rows
 from celery_taskq_beat.store.engine.dialects import by_index
 from celery_taskq_beat.store.engine.link import Link
 from celery_taskq_beat.store.engine.queries import delete_among
-from celery_taskq_beat.store.tables import changes
+from celery_taskq_beat.store.tables import UNFILTERED, changes
 
 _INSERT = changes.insert().inline()
 _READ = changes.c[Change.__slots__]
@@ -65,7 +65,7 @@ def page(link: Link, wanted: ChangeFilter, before_id: int | None, limit: int) ->
     """The newest changes that match, of those that are listed after the change `before_id`."""
     made_at, given = changes.c.made_at, wanted._asdict()
     equal = [name for name in _INDEXED if given[name] is not None]
-    query = select(*_READ).where(*(changes.c[name] == given[name] for name in equal))
+    query = select(*_READ).where(*[changes.c[n] == given[n] for n in equal] or [UNFILTERED])
     query = query.where(made_at >= wanted.since) if wanted.since else query
     query = query.where(made_at < wanted.until) if wanted.until else query
     query = by_index(query, changes, f"taskq_changes_{equal[0] if equal else 'made'}")
@@ -86,6 +86,6 @@ def _change(row: Row[Any]) -> Change:
 def prune(link: Link, cutoff: datetime, *, only_routine: bool = False) -> bool:
     """Removes the oldest few that were made before `cutoff`. Tells whether more may follow."""
     old = select(changes.c.id).where(changes.c.made_at < cutoff).order_by(changes.c.made_at)
-    old = old.where(changes.c.routine == true()) if only_routine else old
+    old = old.where(changes.c.routine == true() if only_routine else UNFILTERED)
     ids = link.execute(old.limit(CHUNK).with_for_update(skip_locked=True)).scalars().all()
     return delete_among(link, changes.c.id, ids) == CHUNK

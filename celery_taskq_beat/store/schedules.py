@@ -231,17 +231,22 @@ def declared(link: Link) -> list[Declared]:
 
 
 def insert(link: Link, rows: Sequence[ScheduleRow]) -> dict[Identity, ScheduleRow]:
-    """Leaves out rows whose identity is taken. Gives the row that now has each identity."""
-    insert_rows(link, link.prepared(_insert), _WRITTEN, list(map(written, rows)))
-    created_at = {row.identity: row.created_at for row in rows}
-    stored = by_identity(link, created_at)
-    ours = (row for identity, row in stored.items() if row.created_at == created_at[identity])
-    changes.record(link, list(map(of_creation, ours)))
-    return stored
+    """Leaves out rows whose identity is taken. Gives the others, with their ids."""
+    given = {row.identity: row for row in rows}
+    ids = insert_rows(link, link.prepared(_insert), _WRITTEN, list(map(written, rows)))
+    if link.dialect.has_returning:
+        stored = [given[actor, name]._replace(id=row_id) for actor, name, row_id in ids]
+    else:
+        found = by_identity(link, given).values()
+        stored = [row for row in found if row.created_at == given[row.identity].created_at]
+    changes.record(link, list(map(of_creation, stored)))
+    return {row.identity: row for row in stored}
 
 
 def _insert(link: Link) -> Insert:
-    return link.dialect.upsert(schedules, ["actor", "name"])
+    insert = link.dialect.upsert(schedules, ["actor", "name"])
+    returned = schedules.c["actor", "name", "id"]
+    return insert.returning(*returned) if link.dialect.has_returning else insert
 
 
 def save(link: Link, rows: Sequence[ScheduleRow]) -> None:

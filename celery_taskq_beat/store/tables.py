@@ -295,6 +295,10 @@ skips = Table(
     Index("taskq_skips_created", "created_at"),
 )
 
+# True of every change. Only a query that says it can use the index by time: PostgreSQL would walk
+# that back from the newest for a filter too, and be slow where the matches are old.
+UNFILTERED = text("fields <> ''")
+
 # The audit trail.
 changes = Table(
     "taskq_changes",
@@ -311,20 +315,13 @@ changes = Table(
     Column("fire_id", FireId),
     Column("fields", Exact(None), nullable=False),  # JSON
     Column("routine", Boolean),  # true if it is kept only as long as history, else NULL
-    Index("taskq_changes_made", "made_at", "id"),
+    Index(
+        "taskq_changes_made", "made_at", "id", postgresql_where=UNFILTERED, sqlite_where=UNFILTERED
+    ),
+    *(Index(f"taskq_changes_{name}", name, "made_at", "id") for name in ("via", "action")),
     *(
         _sparse_index(f"taskq_changes_{name}", name, "made_at", "id")
-        for name in (
-            "who",
-            "via",
-            "action",
-            "actor",
-            "name",
-            "schedule_id",
-            "run_key",
-            "fire_id",
-            "routine",
-        )
+        for name in ("who", "actor", "name", "schedule_id", "run_key", "fire_id", "routine")
     ),
     sqlite_autoincrement=True,
 )

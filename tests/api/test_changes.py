@@ -52,7 +52,7 @@ def test_a_schedules_life_is_on_record_and_outlasts_it(beat):
     beat.advance(hours=2)
     with acting_as(" Zoë 山田 "):
         handle.update("30 * * * *", jitter=5, tags=None)
-        handle.disable("it's \"disputed\"\n%s")
+        handle.disable('it\'s "disputed"\n%s')
     handle.enable()
     handle.skip_next()
     handle.unskip()
@@ -61,7 +61,7 @@ def test_a_schedules_life_is_on_record_and_outlasts_it(beat):
     handle.cancel_backfills()
     handle.delete()
 
-    note = "it's \"disputed\"\n%s"
+    note = 'it\'s "disputed"\n%s'
     assert trail(actor="note", name="acme") == [
         ("created", None, "python", {
             "expression": (None, "0 * * * *"), "timezone": (None, "UTC"), "tags": (None, ["paid"]),

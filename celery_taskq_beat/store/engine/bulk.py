@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from sqlalchemy import Executable, Insert, Table, bindparam, cast, func, select, text
+from sqlalchemy import Executable, Insert, Row, Table, bindparam, cast, func, select, text
 
 from celery_taskq_beat.store.engine.arrays import array_for, plain_type
 from celery_taskq_beat.store.engine.dialects import by_index
@@ -24,16 +24,23 @@ def chunks(items: Sequence[Item], size: int = CHUNK) -> Iterator[Sequence[Item]]
 
 def insert_rows(
     link: Link, insert: Insert, names: tuple[str, ...], rows: Rows, **shared: Any
-) -> None:
-    """Runs `insert`, which must be a long-lived statement, for `rows` of the columns `names`."""
+) -> list[Row[Any]]:
+    """Runs `insert`, which must be a long-lived statement, for `rows` of the columns `names`.
+
+    Gives what the statement returns, if anything.
+    """
+    returned: list[Row[Any]] = []
     for chunk in _sized_chunks(names, rows):
         if link.dialect.has_arrays and _is_light(names, chunk):
             same, varying = _split(names, chunk, always_varying=names[0])
             same |= shared
             statement = link.prepared(_insert_from_arrays, insert, tuple(same), tuple(varying))
-            link.execute(statement, _bound(same | varying))
+            result = link.execute(statement, _bound(same | varying))
         else:
-            link.execute(insert, [dict(zip(names, row, strict=True), **shared) for row in chunk])
+            given = [dict(zip(names, row, strict=True), **shared) for row in chunk]
+            result = link.execute(insert, given)
+        returned += result.all() if len(insert.exported_columns) else ()
+    return returned
 
 
 def update_rows(link: Link, table: Table, names: tuple[str, ...], rows: Rows) -> None:

@@ -27,16 +27,8 @@ def upgrade(schema: str | None) -> None:
         sa.Column("routine", sa.Boolean),
         sqlite_autoincrement=True,
     )
-    steps.index("taskq_changes", "made", ["made_at", "id"])
-    for column in (
-        "who",
-        "via",
-        "action",
-        "actor",
-        "name",
-        "schedule_id",
-        "run_key",
-        "fire_id",
-        "routine",
-    ):
+    steps.index("taskq_changes", "made", ["made_at", "id"], "fields <> ''")
+    for column in ("via", "action"):
+        steps.index("taskq_changes", column, [column, "made_at", "id"])
+    for column in ("who", "actor", "name", "schedule_id", "run_key", "fire_id", "routine"):
         steps.index("taskq_changes", column, [column, "made_at", "id"], f"{column} IS NOT NULL")
