@@ -5,6 +5,7 @@ from benchmarks import (
     burst,
     calendars,
     calls,
+    changes,
     factories,
     guard,
     importing,
@@ -30,5 +31,6 @@ main(
     importing,
     telemetry,
     calls,
+    changes,
     backlogs,
 )
