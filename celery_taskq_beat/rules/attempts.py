@@ -1,8 +1,7 @@
 """One delivery of one of a fire's tasks, as its headers describe it, and how it can end."""
 
-import os
-import random
 import re
+import secrets
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
@@ -15,10 +14,6 @@ from celery_taskq_beat.model.values import MAX_COUNT
 BINDING = "taskq_task"
 
 _FIRE_ID = re.compile(r"[\w-]{1,36}", re.ASCII)
-# Tokens need no secrecy, and a system call for each would hand the GIL to another thread.
-_random = random.Random()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_random.seed)
 
 # `requeued` comes back in the same turn, `retrying` in the next one. `ignored` ends a branch
 # without an error. `replaced` lives on in other tasks. `unused` gives a claim back.
@@ -133,4 +128,4 @@ def attempt_of(headers: Mapping[str, Any] | None, task_id: str, retries: int = 0
 
 
 def _unique() -> str:
-    return _random.randbytes(16).hex()
+    return secrets.token_hex(16)

@@ -35,7 +35,7 @@ class Transition(Enum):
     # By an operator, for a fire that has never started.
     RESEND = (SENT, LOST), UNSENT
 
-    # By a worker that has a message. `rules.runs.judge` says which messages may start.
+    # By a worker that has a message. `rules.starting.judge` says which messages may start.
     START = tuple(FireState), RUNNING  # an ended task may have sent itself again
     QUEUE = (SENT,), SENT  # it turned up late, and waits behind another fire
     REQUEUE = (UNSENT, *_REPORTING, *ENDED), RETRYING  # the same, after an earlier start

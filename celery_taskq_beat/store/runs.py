@@ -402,7 +402,6 @@ def batch_statement(link: Link, pending_timeout: timedelta) -> Update:
     update = (
         by_index(fires.update(), fires)
         .where(_chosen_and_free(link), run.ends_reached.is_(None), ~run.late)
-        .execution_options(binds_only_text=True)
         .where(case((starts, is_unclaimed), else_=is_held))
         .values(
             state=state,

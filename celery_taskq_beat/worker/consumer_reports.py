@@ -17,7 +17,7 @@ from celery_taskq_beat.store import consumers
 from celery_taskq_beat.store.engine.database import Database
 
 
-class _Stock(NamedTuple):
+class _Holdings(NamedTuple):
     queues: tuple[str, ...]
     held: frozenset[str]
     held_long: frozenset[str]  # also at the time before, so that a short wait costs no write
@@ -26,9 +26,9 @@ class _Stock(NamedTuple):
 
 
 @dataclass
-class _Connection:
+class _BrokerSession:
     started_at: float
-    stock: _Stock
+    stock: _Holdings
     id: str = field(default_factory=lambda: secrets.token_hex(16))
     noted: frozenset[str] = frozenset()
     ending: Literal["left", "cut off"] | None = None
@@ -39,7 +39,7 @@ class ConsumerReports:
     def __init__(self, name: str, monotonic: Callable[[], float]) -> None:
         self._name = name
         self._monotonic = monotonic
-        self._connections: deque[_Connection] = deque(maxlen=100)
+        self._connections: deque[_BrokerSession] = deque(maxlen=100)
         self._due_at = -math.inf
         self.has_news = False
 
@@ -51,7 +51,7 @@ class ConsumerReports:
         self.disconnect("cut off")
         now, nothing = self._monotonic(), frozenset[str]()
         self._connections.append(
-            _Connection(now, _Stock(tuple(queues), nothing, nothing, now, now))
+            _BrokerSession(now, _Holdings(tuple(queues), nothing, nothing, now, now))
         )
         self.has_news = True
 
@@ -62,7 +62,7 @@ class ConsumerReports:
         if connection := self._open():
             before, now = connection.stock, frozenset(held)
             complete_at = self._monotonic() if is_complete else before.complete_at
-            connection.stock = _Stock(
+            connection.stock = _Holdings(
                 tuple(queues), now, now & before.held, before.complete_at, complete_at
             )
             self.has_news = True
@@ -83,10 +83,10 @@ class ConsumerReports:
         # Each stock-taking brings news, so this is for a worker whose loop is held up.
         self._due_at = self._monotonic() + 1.1 * period
 
-    def _open(self) -> _Connection | None:
+    def _open(self) -> _BrokerSession | None:
         return next((each for each in tuple(self._connections) if not each.ending), None)
 
-    def _report(self, database: Database, connection: _Connection) -> healing.Consumer:
+    def _report(self, database: Database, connection: _BrokerSession) -> healing.Consumer:
         stock, ending, noted = connection.stock, connection.ending, connection.noted
         with database.connect() as link:
             held, let_go = stock.held_long - noted, noted - stock.held

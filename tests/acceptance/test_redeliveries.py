@@ -79,8 +79,8 @@ def test_a_lease_that_lapsed_in_an_outage_lets_no_redelivery_run(
     assert (site.row(fire).state, len(site.runs_of(fire))) == ("succeeded", 1)
 
 
-def start_as_the_broker_goes(site, worker, broker_proxy):
-    """Gives a running fire of which Celery has not heard that it was accepted, and its process."""
+def hand_over_as_the_broker_goes(site, worker, broker_proxy):
+    """Gives a claimed fire, and its process, which is frozen before it has accepted the job."""
     site.wait_for(site.fire("add"), "succeeded")
     [pool_process] = psutil.Process(worker.pid).children()
     pool_process.suspend()
@@ -90,6 +90,11 @@ def start_as_the_broker_goes(site, worker, broker_proxy):
     worker.wait_for_log(f"[{site.fire('add').task_id}] received")
     broker_proxy.refuse()
     worker.wait_for_log("Cannot connect to")
+    return fire, pool_process
+
+
+def start_as_the_broker_goes(site, worker, broker_proxy):
+    fire, pool_process = hand_over_as_the_broker_goes(site, worker, broker_proxy)
     pool_process.resume()
     site.started(fire)
     return fire, pool_process
@@ -108,15 +113,20 @@ def test_a_task_that_starts_just_as_the_broker_goes_is_still_reported(
     assert len(site.runs_of(fire)) == 1
 
 
-def test_such_a_task_runs_again_if_its_process_dies_unheard(site, first_worker, broker_proxy):
-    fire, pool_process = start_as_the_broker_goes(site, first_worker, broker_proxy)
+@pytest.mark.parametrize(
+    ("prepare", "runs"), [(start_as_the_broker_goes, 2), (hand_over_as_the_broker_goes, 1)]
+)
+def test_such_a_task_runs_again_if_its_process_dies_unheard(
+    site, first_worker, broker_proxy, prepare, runs
+):
+    fire, pool_process = prepare(site, first_worker, broker_proxy)
     pool_process.kill()
     site.open("gate")
     site.open("again")
     broker_proxy.resume()
 
     site.wait_for(fire, "succeeded")
-    assert len(site.runs_of(fire)) == 2
+    assert len(site.runs_of(fire)) == runs
 
 
 def test_a_task_that_ends_while_the_broker_is_down_is_recorded(site, first_worker, broker_proxy):

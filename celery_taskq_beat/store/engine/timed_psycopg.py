@@ -28,13 +28,7 @@ def prepare(engine: Engine, timeout: float, server_milliseconds: int) -> None:
         return True
 
     @event.listens_for(engine, "do_execute")
-    def execute(cursor: Any, statement: str, parameters: Any, context: Any) -> bool:
-        if context.execution_options.get("binds_only_text"):
-            # Sent as one string, it takes half the CPU of a pipeline.
-            text = psycopg.ClientCursor(cursor.connection).mogrify(statement, parameters)
-            cursor.execute(f"{limit}; {text}")
-            cursor.nextset()
-            return True
+    def execute(cursor: Any, statement: str, parameters: Any, _context: object) -> bool:
         return run_limited(cursor.execute, statement, parameters)
 
     @event.listens_for(engine, "do_executemany")

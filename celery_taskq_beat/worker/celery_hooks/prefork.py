@@ -1,5 +1,6 @@
 """Does for a fire's job in the prefork pool what the event loop does late, or not at all."""
 
+from collections.abc import Collection
 from typing import Any
 
 from billiard.pool import EX_RECYCLE
@@ -12,25 +13,51 @@ def write_at_once(pool: Any, hub: Any) -> None:
         hub.consolidate_callback([idle.pop()])
 
 
+def watch_exits(pool: Any, jobs: Collection[Any]) -> None:
+    """Takes a job off a process that has exited without accepting it.
+
+    Celery queues such a job again, but meanwhile lists it with the process's successor, as if that
+    were about to run it.
+    """
+    queue_again = pool._pool.on_partial_read
+
+    def on_partial_read(job: Any, process: Any) -> None:
+        queue_again(job, process)
+        if job in jobs and not job._accepted:
+            job.may_have_run = not never_started(job)
+            job._write_to = job._scheduled_for = None
+
+    pool._pool.on_partial_read = on_partial_read
+
+
 def never_started(job: Any) -> bool:
     """Whether it is certain that no process has run the job, or is about to.
 
     A process that has done its `max_tasks_per_child` is still given a job, and exits without it.
     """
-    process = job._write_to
-    return not job._accepted and (process is None or process.exitcode == EX_RECYCLE)
+    if job._accepted or getattr(job, "may_have_run", False):
+        return False
+    return job._write_to is None or job._write_to.exitcode == EX_RECYCLE
 
 
-def keep_if_running(job: Any) -> bool:
-    """Without its broker, Celery forgets jobs that it has not seen start, and before 5.6 all jobs.
+def keep_listed(job: Any) -> None:
+    """Without its broker, Celery would forget the job if it has not seen it start.
 
-    This puts back one whose result may still come, and drops any other.
+    Should its process then exit, the next one would find the job in the pipe, and run it unheard.
     """
-    process = job._write_to
-    if job._worker_lost or (process and process._is_alive()):
+    job.discard = _do_nothing
+
+
+def _do_nothing() -> None:
+    pass
+
+
+def keep_if_running(pool: Any, job: Any) -> bool:
+    """Drops the job, unless Celery will still hear of it. Before 5.6 it must then be put back."""
+    if job._accepted or (job._write_to and pool._pool):
         job._cache[job._job] = job
         return True
-    job.discard()
+    job._cache.pop(job._job, None)
     return False
 
 

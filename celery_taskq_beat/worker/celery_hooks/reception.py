@@ -1,4 +1,8 @@
-"""Receives the messages of fires in the worker's main process."""
+"""Receives the messages of fires in the worker's main process, and holds what they share.
+
+Celery's objects are for Celery's own thread. The keeper's thread reaches them through `post`,
+which queues a call and wakes that thread with a byte on a socket.
+"""
 
 import atexit
 import logging
@@ -53,32 +57,34 @@ class Reception:
         else:
             guard.prepared = statement
         self.submit = (self._fast_path or self.keeper).submit
-        consumer.ensure_connected = partial(self._reconnect, consumer.ensure_connected)
+        if self.waits_on_loop:
+            prefork.watch_exits(consumer.pool, self.jobs.values())
+            consumer.ensure_connected = partial(self._reconnect, consumer.ensure_connected)
         self._posts: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
-        self._is_ringing = False
+        self._is_waking = False
         self._loop_thread = threading.get_ident()
         # A batch wakes many greenlets at once, and Redis has too few connections for their acks.
         self.replying = threading.RLock()
-        self._stock_timer: Any = None
-        self._started = 0  # tasks, as of the latest stock-taking
-        self._door, self._bell = socket.socketpair()
+        self._report_timer: Any = None
+        self._started = 0  # tasks, as of the latest report
+        self._wake_reader, self._wake_writer = socket.socketpair()
         if not consumer.hub:  # Under gevent and eventlet, this is a greenlet.
             threading.Thread(target=self._read_forever, name="taskq-answers", daemon=True).start()
         atexit.register(self.keeper.flush)
 
     def start(self) -> None:
         if self.consumer.hub:
-            self.consumer.hub.add_reader(self._door, self._read_posts)
+            self.consumer.hub.add_reader(self._wake_reader, self._read_posts)
         if self._fast_path:
             self._fast_path.start()
         self.waiting.start()
         self.keeper.reports.connect(self._queues())
         period = healing.ROUND.total_seconds()
-        self._stock_timer = self.consumer.timer.call_repeatedly(period, self._take_stock)
+        self._report_timer = self.consumer.timer.call_repeatedly(period, self._note_holdings)
 
     def stop(self) -> None:
         """The worker is stopping, or has lost its broker, which will deliver these again."""
-        self._stock_timer.cancel()
+        self._report_timer.cancel()
         if not self.is_stopping:  # One that stops keeps its messages until its tasks have ended.
             self.keeper.reports.disconnect("cut off")
         requests, self.unstarted = self.unstarted, {}
@@ -91,7 +97,7 @@ class Reception:
             self._make_posted_calls()  # Claims that were granted too late are given back.
         for request, job in tuple(self.jobs.items()):
             prefork.read_results(self.consumer.pool, job)
-            if request in self.jobs and not prefork.keep_if_running(job):
+            if request in self.jobs and not prefork.keep_if_running(self.consumer.pool, job):
                 request.settle(UNUSED if prefork.never_started(job) else Outcome("lost"))
         self.flush()
         self.waiting.stop()
@@ -130,7 +136,7 @@ class Reception:
     def post(self, call: Callable[..., object], *args: Any) -> None:
         """Has Celery's own thread make the call."""
         self._posts.append((call, args))
-        self._ring()
+        self._wake()
 
     def call_on_loop(self, call: Callable[..., object], *args: Any) -> None:
         """As `post`, but at once if this is Celery's own thread."""
@@ -139,10 +145,10 @@ class Reception:
         else:
             self.post(call, *args)
 
-    def _ring(self) -> None:
-        if not self._is_ringing:
-            self._is_ringing = True
-            self._bell.send(b".")
+    def _wake(self) -> None:
+        if not self._is_waking:
+            self._is_waking = True
+            self._wake_writer.send(b".")
 
     def answer_box(self) -> tuple[Callable[[Verdict], object], Callable[[], Verdict]]:
         """A function for the keeper to answer with, and one that waits for that."""
@@ -172,7 +178,7 @@ class Reception:
             task.Request = usual
 
     def may_fail(self, message: Any, error: Exception) -> bool:
-        """Records a message that cannot become a request, or drops it if it is a duplicate."""
+        """Records a message that cannot become a request. False if it is a duplicate."""
         headers = message.headers
         attempt = attempt_of(headers, headers.get("id"), headers.get("retries"))
         if attempt is None:
@@ -196,7 +202,7 @@ class Reception:
     def _queues(self) -> list[str]:
         return [each.name for each in self.consumer.task_consumer.queues]
 
-    def _take_stock(self) -> None:
+    def _note_holdings(self) -> None:
         started_before, self._started = self._started, state.all_total_count[0]
         was_busy = self._started != started_before or bool(state.active_requests)
         held = [request.attempt.fire_id for request in tuple(self.unstarted)]
@@ -221,9 +227,9 @@ class Reception:
             request.arrive(self, attempt)
 
     def _read_posts(self) -> None:
-        """Celery must see what these raise: a freed place goes to the next task, of any kind."""
-        self._door.recv(1024)
-        self._is_ringing = False
+        """Errors must reach Celery's loop, as a posted call may start a task that is no fire."""
+        self._wake_reader.recv(1024)
+        self._is_waking = False
         self._make_posted_calls()
 
     def _make_posted_calls(self) -> None:
@@ -233,7 +239,7 @@ class Reception:
                 call(*args)
         finally:
             if self._posts:
-                self._ring()
+                self._wake()
 
     def _read_forever(self) -> None:
         while True:

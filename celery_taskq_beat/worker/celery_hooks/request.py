@@ -33,7 +33,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 WAIT_SECONDS = 2
-# A worker renews at once when the store is back, so a lease that stays lapsed this long is dead.
+# A redelivery waits this long before it trusts a lapsed lease. After an outage of the store, a
+# worker that is alive renews sooner than that.
 WARY_SECONDS = 10
 # After this long, as in a process that was frozen, a granted claim may have gone to another.
 _STALE_SECONDS = RUN_LEASE.total_seconds() / 3
@@ -41,14 +42,17 @@ _SUCCEEDED = Outcome("succeeded")
 
 
 class FireRequest(Request):
-    """Celery announces only the fate of the delivery that the store has chosen."""
+    """Asks the store before it runs, and before it tells anyone that it was revoked or expired.
+
+    A twin is another request with the same task id: a further copy of the fire, or a redelivery.
+    """
 
     waits_for_store = False  # and not for another run
     is_abandoned = False  # The broker will deliver the message again, so it must not start here.
     _is_revoked = _is_requeued = _has_succeeded = _is_settled = False
     _watching_since: float | None = None  # when it first found an earlier delivery running
     _started_at: datetime | None = None
-    _replies: list[Callable[[], None]] | None = None  # held until the outcome is recorded
+    _replies: list[Callable[[], None]] | None = None  # late acks, held until the outcome is stored
 
     def arrive(self, reception: "Reception", attempt: Attempt) -> None:
         self.attempt, self.queue = attempt, reception.queue
@@ -62,7 +66,7 @@ class FireRequest(Request):
             if not self.is_abandoned:  # A stopping pool still offers the places that come free.
                 self._reception.submit(self._ticket(self._on_verdict))
         elif self._keeper.is_down:
-            self._stand_back(UNANSWERED, None)
+            self._do_not_run(UNANSWERED, None)
         elif not pool.uses_semaphore:
             # On gevent the time limit would start before the claim, so `_run_here` keeps it.
             timeout = 0 if _is_gevent(pool) else self._limits()["timeout"]
@@ -111,17 +115,17 @@ class FireRequest(Request):
     def _obey(self, verdict: Verdict) -> bool:
         """Whether the task may start."""
         if not self._is_granted(verdict):
-            self._stand_back(verdict, self._asked_to_tell)
+            self._do_not_run(verdict, self._asked_to_tell)
             return False
         is_gone = self.is_abandoned and self._reception.waits_on_loop
         if is_gone or time.monotonic() > self._asked_at + _STALE_SECONDS:
             self._give_back(verdict)
-            self._stand_back(UNANSWERED, None)
+            self._do_not_run(UNANSWERED, None)
             return False
         self.attempt = verdict.aside or self.attempt
         if refusal := self._refusal():  # It came about since the asking.
             self.settle(refusal)
-            self._stand_back(verdict, refusal)
+            self._do_not_run(verdict, refusal)
             return False
         if verdict == UNRECORDED:
             self._started_at = datetime.now(UTC)
@@ -129,7 +133,8 @@ class FireRequest(Request):
             follow_ups.bind(self._request_dict, self.attempt, self.id, self._type)
         return True
 
-    def _stand_back(self, verdict: Verdict, refusal: Outcome | None) -> None:
+    def _do_not_run(self, verdict: Verdict, refusal: Outcome | None) -> None:
+        """Marks the task as revoked, drops the message, or has it wait."""
         action, reason, _ = verdict
         if action == "run" and refusal:
             with self._acknowledging():
@@ -180,6 +185,7 @@ class FireRequest(Request):
         return bool(self._expires and datetime.now(UTC) > self._expires)
 
     def _refusal(self) -> Outcome | None:
+        """Why Celery would not run the task, if it would not."""
         if self.maybe_expire():
             return Outcome("expired")
         if not self._is_revoked and (self.id in state.revoked or state.revoked_stamps):
@@ -242,6 +248,7 @@ class FireRequest(Request):
             self._apply_result = ref(job)
             if self._reception.waits_on_loop:
                 self._reception.jobs[self] = job
+                prefork.keep_listed(job)
                 prefork.write_at_once(consumer.pool, consumer.hub)
 
     def _run_here(self) -> list[Any] | None:
@@ -316,7 +323,7 @@ class FireRequest(Request):
     def _conclude(
         self, raised: object, earlier: list[Outcome], announce: Callable[[], None]
     ) -> None:
-        """Celery's own handling may requeue the message, or send a retry."""
+        """Lets Celery handle the end first, since it may requeue the message or send a retry."""
         with follow_ups.watching(self.attempt.token) as handovers:
             handovers += earlier
             try:

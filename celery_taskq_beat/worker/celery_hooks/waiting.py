@@ -24,11 +24,12 @@ LONGEST_HOLD_SECONDS = 600  # RabbitMQ closes a channel that holds a message for
 
 class WaitingRoom:
     def __init__(self, consumer: Any, keeper: Keeper) -> None:
-        self.unanswered: dict[FireRequest, float] = {}  # ended, and waiting for the record
+        # Ended at these times. Their late acknowledgements wait until the outcome is stored.
+        self.unanswered: dict[FireRequest, float] = {}
         self._consumer = consumer
         self._keeper = keeper
-        self._due: dict[FireRequest, float] = {}
-        self._since: dict[FireRequest, float] = {}
+        self._due: dict[FireRequest, float] = {}  # when each is to ask the store again
+        self._since: dict[FireRequest, float] = {}  # each adds one to the prefetch count
         self._extra_prefetch = 0
         self._last_due_at = 0.0
         self._needs_credit = False
@@ -53,7 +54,7 @@ class WaitingRoom:
         self._since.pop(request, None)
 
     def send_replies(self) -> None:
-        """Without their records, these runs will read `lost`. Unanswered, they would run again."""
+        """Acknowledges runs whose outcome is not stored. To read `lost` beats running twice."""
         for request in tuple(self.unanswered):
             request.send_replies()
 
