@@ -10,6 +10,7 @@ from celery_taskq_beat import settings, worker
 
 if TYPE_CHECKING:
     from celery_taskq_beat.api.actor import Actor
+    from celery_taskq_beat.api.bulk import cancel_many, resend_many
     from celery_taskq_beat.api.changes import list_changes
     from celery_taskq_beat.api.fires import get_fire, list_fires, resend
     from celery_taskq_beat.api.handle import Backfill, ScheduleHandle
@@ -19,9 +20,11 @@ if TYPE_CHECKING:
         ScheduledEntry,
         cancel_scheduled,
         list_scheduled,
+        reschedule,
         schedule_many,
         schedule_once,
     )
+    from celery_taskq_beat.api.pauses import list_pauses, pause, resume
     from celery_taskq_beat.api.schedules import (
         create_schedule,
         create_schedules,
@@ -50,6 +53,7 @@ if TYPE_CHECKING:
     )
     from celery_taskq_beat.model import Fire
     from celery_taskq_beat.model.changes import Change, acting_as
+    from celery_taskq_beat.model.pauses import Pause
     from celery_taskq_beat.schedules.registry import cron, get_registered_crons, register_cron
     from celery_taskq_beat.schedules.spec import CronScheduleSpec
     from celery_taskq_beat.worker.current_fire import CurrentFire, current_fire
@@ -69,6 +73,7 @@ __all__ = [
     "NotFound",
     "OneOff",
     "OverlapRefused",
+    "Pause",
     "Refused",
     "ScheduleExists",
     "ScheduleHandle",
@@ -83,6 +88,7 @@ __all__ = [
     "UnknownActor",
     "UnreadablePayload",
     "acting_as",
+    "cancel_many",
     "cancel_scheduled",
     "create_schedule",
     "create_schedules",
@@ -94,10 +100,15 @@ __all__ = [
     "get_schedule",
     "list_changes",
     "list_fires",
+    "list_pauses",
     "list_scheduled",
     "list_schedules",
+    "pause",
     "register_cron",
+    "reschedule",
     "resend",
+    "resend_many",
+    "resume",
     "schedule_many",
     "schedule_once",
     "set_limit",
@@ -110,6 +121,13 @@ _MODULE_OF = {
     "get_fire": "api.fires",
     "list_fires": "api.fires",
     "resend": "api.fires",
+    "cancel_many": "api.bulk",
+    "resend_many": "api.bulk",
+    "list_pauses": "api.pauses",
+    "pause": "api.pauses",
+    "resume": "api.pauses",
+    "reschedule": "api.one_offs",
+    "Pause": "model.pauses",
     "Backfill": "api.handle",
     "ScheduleHandle": "api.handle",
     "get_limit": "api.maintenance",

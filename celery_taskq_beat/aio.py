@@ -17,7 +17,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from celery import Celery
 
 from celery_taskq_beat import compat
-from celery_taskq_beat.api import changes, fires, maintenance, one_offs, schedules
+from celery_taskq_beat.api import bulk, changes, fires, maintenance, one_offs, pauses, schedules
 from celery_taskq_beat.api.handle import ScheduleFields, ScheduleHandle
 from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.fires import context
@@ -27,6 +27,7 @@ from celery_taskq_beat.store.engine.borrowed import is_async
 
 __all__ = [
     "AsyncScheduleHandle",
+    "cancel_many",
     "cancel_scheduled",
     "create_schedule",
     "create_schedules",
@@ -35,9 +36,14 @@ __all__ = [
     "get_schedule",
     "list_changes",
     "list_fires",
+    "list_pauses",
     "list_scheduled",
     "list_schedules",
+    "pause",
+    "reschedule",
     "resend",
+    "resend_many",
+    "resume",
     "schedule_many",
     "schedule_once",
     "set_limit",
@@ -279,5 +285,11 @@ get_fire = _awaitable(fires.get_fire, _same)
 list_fires = _streamed(fires.list_fires, _same)
 list_changes = _streamed(changes.list_changes, _same)
 resend = _awaitable(fires.resend, _same)
+cancel_many = _awaitable(bulk.cancel_many, _same)
+resend_many = _awaitable(bulk.resend_many, _same)
+list_pauses = _awaitable(pauses.list_pauses, _same)
+pause = _awaitable(pauses.pause, _same)
+resume = _awaitable(pauses.resume, _same)
+reschedule = _awaitable(one_offs.reschedule, _same)
 get_limit = _awaitable(maintenance.get_limit, _same)
 set_limit = _awaitable(maintenance.set_limit, _same)

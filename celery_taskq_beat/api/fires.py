@@ -46,25 +46,24 @@ def list_fires(
     state: str | None = None,
     source: Source | None = None,
     tag: str | None = None,
+    search: str | None = None,
+    resent: bool | None = None,
     since: datetime | None = None,
     until: datetime | None = None,
     limit: int | None = None,
     app: Celery | None = None,
     connection: Any = None,
 ) -> Iterator[Fire]:
-    """Fires, newest first. `since` (inclusive) and `until` bound the time when each was made."""
+    """Fires, newest first. `since` (inclusive) and `until` bound the time when each was made.
+
+    `search` finds words anywhere in a run key or a name. `resent=False` leaves out the fires that
+    another has followed, so with `state="failed"` it gives those still to mend.
+    """
     runtime = Runtime.of(app_of(actor, app))
-    wanted = FireFilter(
-        schedule_id=schedule_id,
-        actor=None if actor is None else name_of(actor),
-        name=values.optional(values.text, "name", name),
-        run_key=values.optional(values.key, "run_key", run_key),
-        state=FireState(values.choice("state", state, tuple(FireState))) if state else None,
-        source=source and values.choice("source", source, get_args(Source)),
-        tag=values.optional(values.tag, "tag", tag),
-        since=values.optional(values.instant, "since", since),
-        until=values.optional(values.instant, "until", until),
-    )
+    wanted = fire_filter(
+        actor, name, schedule_id=schedule_id, run_key=run_key, state=state, source=source, tag=tag,
+        search=search, resent=resent, since=since, until=until,
+    )  # fmt: skip
     limit = values.optional(values.count, "limit", limit)
     size = min(limit or CHUNK, CHUNK)
     if wanted.actor is not None and wanted.name is not None and schedule_id is None:
@@ -75,6 +74,24 @@ def list_fires(
         connection, lambda link, last: history.fire_page(link, wanted, last, size)
     )
     return islice(found, limit)
+
+
+def fire_filter(actor: Any = None, name: str | None = None, **given: Any) -> FireFilter:
+    """Checks the filters of `list_fires`."""
+    raw = FireFilter(**given)
+    return FireFilter(
+        schedule_id=raw.schedule_id,
+        actor=None if actor is None else name_of(actor),
+        name=values.optional(values.text, "name", name),
+        run_key=values.optional(values.key, "run_key", raw.run_key),
+        state=FireState(values.choice("state", raw.state, tuple(FireState))) if raw.state else None,
+        source=raw.source and values.choice("source", raw.source, get_args(Source)),
+        tag=values.optional(values.tag, "tag", raw.tag),
+        since=values.optional(values.instant, "since", raw.since),
+        until=values.optional(values.instant, "until", raw.until),
+        search=values.optional(values.key, "search", raw.search),
+        resent=values.optional(values.flag, "resent", raw.resent),
+    )
 
 
 def get_fire(fire_id: str, *, app: Celery | None = None, connection: Any = None) -> Fire:
@@ -113,11 +130,7 @@ def resend(
         return get_fire(old.id, app=app, connection=connection)
 
     def describe(new_id: str, now: datetime) -> NewFire:
-        if is_unstarted:
-            return old
-        changes: dict[str, Any] = {"due_at": now, "payload": payload, "unique_until": None}
-        changes["source"] = "call" if old.source == "call" else "manual"
-        return old._replace(id=new_id, task_id=new_id, **changes)
+        return old if is_unstarted else following_fire(old, new_id, now, payload)
 
     def write(link: Link, fire: NewFire, now: datetime, sender: str | None) -> int:
         if is_unstarted:
@@ -140,6 +153,14 @@ def resend(
     return get_fire(admitted.holder.fire_id, app=app, connection=connection)
 
 
+def following_fire(old: NewFire, new_id: str, now: datetime, payload: bytes | None) -> NewFire:
+    """The new fire that a resend makes of one that has started."""
+    source: Source = "call" if old.source == "call" else "manual"
+    return old._replace(
+        id=new_id, task_id=new_id, source=source, due_at=now, payload=payload, unique_until=None
+    )
+
+
 def _send_next_copy(runtime: Runtime, fire: NewFire, call: Call, connection: object) -> None:
     """A `sent` fire has kept its place and its keys, so it is not admitted again."""
     sender = on_demand.sender_for(runtime, connection)
@@ -154,8 +175,12 @@ def _send_next_copy(runtime: Runtime, fire: NewFire, call: Call, connection: obj
 
 
 def _record_resend(link: Link, fire: NewFire, **fields: tuple[Any, Any]) -> None:
+    audit_trail.record(link, [resend_change(fire, **fields)])
+
+
+def resend_change(fire: NewFire, **fields: tuple[Any, Any]) -> NewChange:
     about = (fire.actor, fire.name, fire.schedule_id, fire.run_key, fire.id)
-    audit_trail.record(link, [NewChange("resent", *about, fields)])
+    return NewChange("resent", *about, fields)
 
 
 def _lock_unstarted(link: Link, fire_id: str, state: FireState) -> tuple[Unstarted, int]:

@@ -21,6 +21,7 @@ from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.schedules.spec import as_arguments, as_payload
 from celery_taskq_beat.store import keys
 from celery_taskq_beat.store import one_offs as pending_one_offs
+from celery_taskq_beat.store.one_offs import OneOffFilter
 
 
 @dataclass(frozen=True, repr=False)
@@ -104,6 +105,20 @@ def cancel_scheduled(run_key: str, *, app: Celery | None = None, connection: Any
         return pending_one_offs.cancel(link, run_key)
 
 
+def reschedule(
+    run_key: str,
+    run_at: datetime | None = None,
+    run_in: timedelta | float | None = None,
+    *,
+    app: Celery | None = None,
+    connection: Any = None,
+) -> bool:
+    """Moves a pending entry and keeps the rest of it. `False` if it has fired or is cancelled."""
+    run_key = values.key("run_key", run_key)
+    with Runtime.of(app).writing(connection) as link:
+        return pending_one_offs.move(link, run_key, _time_to_run(run_at, run_in, link.now()))
+
+
 def list_scheduled(
     before: datetime | None = None,
     *,
@@ -111,21 +126,31 @@ def list_scheduled(
     actor: Any = None,
     run_key: str | None = None,
     tag: str | None = None,
+    search: str | None = None,
     app: Celery | None = None,
     connection: Any = None,
 ) -> Iterator[ScheduledEntry]:
-    """Pending entries by time, read a page at a time."""
-    filters: dict[str, Any] = {
-        "before": values.optional(values.instant, "before", before),
-        "since": values.optional(values.instant, "since", since),
-        "actor": None if actor is None else name_of(actor),
-        "run_key": values.optional(values.key, "run_key", run_key),
-        "tag": values.optional(values.tag, "tag", tag),
-    }
+    """Pending entries by time, read a page at a time. `search` finds words in run keys."""
+    wanted = one_off_filter(
+        before, since=since, actor=actor, run_key=run_key, tag=tag, search=search
+    )
     runtime = Runtime.of(app_of(actor, app))
     return map(
         _entry,
-        runtime.stream(connection, lambda link, last: pending_one_offs.page(link, last, **filters)),
+        runtime.stream(connection, lambda link, last: pending_one_offs.page(link, wanted, last)),
+    )
+
+
+def one_off_filter(before: datetime | None = None, **given: Any) -> OneOffFilter:
+    """Checks the filters of `list_scheduled`."""
+    raw = OneOffFilter(before, **given)
+    return raw._replace(
+        before=values.optional(values.instant, "before", raw.before),
+        since=values.optional(values.instant, "since", raw.since),
+        actor=None if raw.actor is None else name_of(raw.actor),
+        run_key=values.optional(values.key, "run_key", raw.run_key),
+        tag=values.optional(values.tag, "tag", raw.tag),
+        search=values.optional(values.key, "search", raw.search),
     )
 
 
@@ -155,13 +180,7 @@ def row_of(
     runtime: Runtime, one_off: OneOff, new_id: str, now: datetime | None, headers: Mapping[str, Any]
 ) -> OneOffRow:
     """`now` is needed only for `run_in`. `headers` are those of the caller's context."""
-    if (one_off.run_at is None) == (one_off.run_in is None):
-        raise InvalidInput("Give either run_at, an instant, or run_in, a duration.")
-    if one_off.run_at is None:
-        assert now is not None
-        run_at = now + values.duration("run_in", one_off.run_in)
-    else:
-        run_at = values.instant("run_at", one_off.run_at)
+    run_at = _time_to_run(one_off.run_at, one_off.run_in, now)
     call = context.add_to(_call(runtime.app, one_off), headers)
     return OneOffRow(
         new_id if one_off.run_key is None else values.key("run_key", one_off.run_key),
@@ -174,6 +193,15 @@ def row_of(
         values.tags(one_off.tags) if one_off.tags else (),
         runtime.codec.encode(call),
     )
+
+
+def _time_to_run(run_at: object, run_in: object, now: datetime | None) -> datetime:
+    if (run_at is None) == (run_in is None):
+        raise InvalidInput("Give either run_at, an instant, or run_in, a duration.")
+    if run_in is None:
+        return values.instant("run_at", run_at)
+    assert now is not None
+    return now + values.duration("run_in", run_in)
 
 
 def _call(app: Celery, one_off: OneOff) -> Call:

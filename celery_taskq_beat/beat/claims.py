@@ -25,6 +25,7 @@ from celery_taskq_beat.store import (
     history,
     keys,
     one_offs,
+    pauses,
     schedules,
     unstarted,
 )
@@ -116,6 +117,7 @@ class Claimer:
         claim = Claim()
         with self._database.transaction() as link:
             versions = one_offs.lock(link, [row.run_key for row in rows])
+            paused = pauses.held_among(link, {row.actor for row in rows})
             identity_keys = {row.identity_key for row in rows}
             ledger = open_ledger(
                 link, self._runtime, policies, wait=False, identity_keys=identity_keys
@@ -126,7 +128,7 @@ class Claimer:
             for row, call in zip(rows, calls, strict=True):
                 if versions.get(row.id) != row.version:
                     claim.activity.lost_claims.append(row.actor)
-                elif row.actor not in ledger.locked_out:
+                elif row.actor not in ledger.locked_out and row.actor not in paused:
                     outcome.decide(row, call)
             outcome.yield_keys(keys.take(link, [fire for fire, _ in outcome.fires]))
             one_offs.remove(link, outcome.claimed)
@@ -180,7 +182,9 @@ class Claimer:
         if len(won) < len(plans):
             kept = {plan.row.id for plan in won}
             activity.lost_claims += [plan.row.actor for plan in plans if plan.row.id not in kept]
-        return won
+        # A pause may have begun since the look, or while a factory ran.
+        paused = pauses.held_among(link, {plan.row.actor for plan in won})
+        return [plan for plan in won if plan.row.actor not in paused] if paused else won
 
     def _messages(self, outcome: SlotDecisions) -> list[Outgoing]:
         """Slots of one schedule get a call each, since users' code may change it as it is sent."""

@@ -21,6 +21,7 @@ from celery_taskq_beat.beat.dispatch import Dispatcher
 from celery_taskq_beat.beat.due_work import DueCursor, DueReader
 from celery_taskq_beat.beat.factories import Factories
 from celery_taskq_beat.beat.healing import Healer
+from celery_taskq_beat.beat.pausing import PauseKeeper
 from celery_taskq_beat.beat.planning import plan_rows
 from celery_taskq_beat.beat.presence import BeatPresence
 from celery_taskq_beat.beat.timekeeping import CalendarCheck, ClockCheck, ZoneCheck
@@ -94,10 +95,12 @@ class Beat:
         self._outbox = Outbox(database, sender, self._reporter)
         self._dispatcher = Dispatcher(runtime, self._outbox)
         self._backoff = Backoff()
+        self._pauses = PauseKeeper(database)
         self._healer = surveyor and Healer(runtime, database, surveyor)
         # These may change what is due, so they come first. The others must not delay a fire.
         self._chores_before_firing: list[Chore] = [
             DeadWorkerCheck(database),
+            self._pauses,
             ClockCheck(database),
             ZoneCheck(database, runtime.monotonic),
             CalendarCheck(database),
@@ -227,21 +230,23 @@ class Beat:
             size = self._dispatcher.batch_size
             has_room = not cursor.with_factory or self.factories.has_room(size)
             if cursor.queue in look.due and has_room and not self.is_stopping:
-                firing |= self._fire_batch(cursor, look.now)
+                firing |= self._fire_batch(cursor, look)
         # Factories take real time, so a manual beat waits for them itself, after the tick.
         if self.factories.is_busy and not self.is_stopping and not self._runtime.is_manual:
             self.factories.wait(_GATHER, for_all=True)
             firing |= self.fire_factory_results(more_follows=firing.has_more)
         return firing
 
-    def _fire_batch(self, cursor: DueCursor, now: datetime) -> Firing:
+    def _fire_batch(self, cursor: DueCursor, look: Look) -> Firing:
         """Reads a page of due rows, then plans, claims, publishes and settles them."""
         size, are_one_offs = self._dispatcher.batch_size, cursor.queue == "once"
-        rows, has_more = cursor.next_page(now, size, self._full_actors if are_one_offs else ())
+        rows, has_more = cursor.next_page(look.now, size, self._full_actors if are_one_offs else ())
+        if look.has_pauses and rows:
+            rows = self._pauses.without_paused(cursor.queue, rows)
         if are_one_offs:  # Each is its own one slot, so there is nothing to plan.
             claim = self._claimer.one_offs(rows) if rows else None
         else:
-            plans = self._plan(rows, now, with_factory=cursor.with_factory)
+            plans = self._plan(rows, look.now, with_factory=cursor.with_factory)
             claim = self._claimer.slots(cursor.queue, plans) if plans else None
         is_burst = has_more and len(rows) > size // 4
         firing = self._publish_and_settle(claim, more_follows=is_burst) if claim else Firing()

@@ -130,12 +130,13 @@ class Storer:
                     self._report.add("schedule", *row.identity, "stale", _STALE)
             page = schedules.page(self._link, page[-1], tag=self._tag)
         run_keys = {*cargo.withdrawn, *(row.run_key for row in cargo.one_offs)}
-        entries = pending_one_offs.page(self._link, None, tag=self._tag)
+        tagged = pending_one_offs.OneOffFilter(tag=self._tag)
+        entries = pending_one_offs.page(self._link, tagged, None)
         while entries:
             for entry in entries:
                 if entry.run_key not in run_keys:
                     self._report.add("one-off", entry.actor, entry.run_key, "stale", _STALE)
-            entries = pending_one_offs.page(self._link, entries[-1], tag=self._tag)
+            entries = pending_one_offs.page(self._link, tagged, entries[-1])
 
     def _forgotten_before(self, exported_at: datetime | None) -> datetime | None:
         """A store that is older than an export may be the very one that it was taken from."""

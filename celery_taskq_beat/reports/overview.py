@@ -131,5 +131,5 @@ def call_of_fire(app: Celery, fire_id: str) -> Call | None:
 def call_of_one_off(app: Celery, run_key: str) -> Call | None:
     runtime = Runtime.of(app)
     with runtime.reading() as link:
-        rows = one_offs.page(link, None, run_key=run_key, with_payload=True)
+        rows = one_offs.page(link, one_offs.OneOffFilter(run_key=run_key), None, with_payload=True)
     return runtime.codec.decode(rows[0].actor, rows[0].payload) if rows else None

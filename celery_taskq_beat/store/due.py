@@ -9,7 +9,7 @@ from sqlalchemy import Executable, Select, Table, and_, bindparam, null, or_, se
 
 from celery_taskq_beat.model import SEND_LEASE
 from celery_taskq_beat.model.rows import OneOffRow, Progress, ScheduleRow
-from celery_taskq_beat.store import quarantine
+from celery_taskq_beat.store import pauses, quarantine
 from celery_taskq_beat.store.blocking import has_blocking_fire
 from celery_taskq_beat.store.engine.bulk import update_rows
 from celery_taskq_beat.store.engine.dialects import by_index
@@ -41,6 +41,9 @@ class Look(NamedTuple):
     due: frozenset[Queue]
     has_lapsed_fires: bool
     upcoming: datetime | None  # the next instant at which more comes due
+    is_all_paused: bool  # Then nothing counts as due.
+    has_pauses: bool
+    has_rows_to_release: bool  # A pause that parked them has ended.
 
 
 class DueKind(NamedTuple):
@@ -56,14 +59,22 @@ class DuePage(NamedTuple):
 
 
 def look(link: Link) -> Look:
-    now, leased_at, *times = link.execute(link.prepared(_look)).one()
+    row = link.execute(link.prepared(_look)).one()
+    now, all_resumes_at, last_pause_ends_at, release_at, leased_at, *times = row
     earliest, upcoming = times[: len(_TABLES)], times[len(_TABLES) :]
+    is_all_paused = bool(all_resumes_at and all_resumes_at > now)
+    if is_all_paused:
+        earliest, upcoming = [None] * len(_TABLES), [all_resumes_at]
     lapses_at = leased_at and leased_at + SEND_LEASE
+    coming = (*upcoming, lapses_at, release_at)
     return Look(
         now,
         frozenset(q for q, first in zip(_TABLES, earliest, strict=True) if first and first <= now),
         bool(lapses_at and lapses_at <= now),
-        min((time for time in (*upcoming, lapses_at) if time and time > now), default=None),
+        min((time for time in coming if time and now < time < pauses.PARKED), default=None),
+        is_all_paused,
+        has_pauses=bool(last_pause_ends_at and last_pause_ends_at > now),
+        has_rows_to_release=bool(release_at and release_at <= now),
     )
 
 
@@ -76,6 +87,7 @@ def _look(link: Link) -> Executable:
     due_ats = [table.c.due_at for table in _TABLES.values()]
     return select(
         now,
+        *pauses.deadlines().subquery().c,
         first(fires.c.seen_at, fires.c.state == "unsent"),
         *(first(due_at, due_at.is_not(None)) for due_at in due_ats),
         *(first(due_at, due_at > now) for due_at in due_ats),
@@ -134,6 +146,7 @@ def _page(
 
 def _slots(link: Link, table: Table, with_factory: bool, pending_timeout: timedelta) -> Select[Any]:
     instead: dict[str, Any] = dict.fromkeys(_NOT_PLANNED_WITH, null())
+    instead["due_at"] = table.c.due_at  # A due row is not parked.
     if is_backfill := table is backfills:
         instead |= dict(backfills.c.items())
         instead["carry"] = null()  # A backfill ignores slots that edits added or removed.
@@ -172,6 +185,12 @@ def advance(link: Link, queue: Queue, progress: Sequence[Progress]) -> None:
     unfinished = [_backfill_progress(step) for step in progress if step.due_at]
     update_rows(link, backfills, _BACKFILL_PROGRESS, unfinished)
     delete_among(link, backfills.c.id, [step.id for step in progress if not step.due_at])
+
+
+def park(link: Link, queue: Queue, places: Sequence[tuple[int, datetime]]) -> None:
+    """Moves locked rows, by id, to the places that `pauses.lock_for_parking` gave."""
+    parked = [(*place, 1) for place in places]
+    update_rows(link, _TABLES[queue], ("id", "due_at", "version"), parked)
 
 
 def mark_deferred(link: Link, queue: Queue, ids: Sequence[int], now: datetime) -> None:

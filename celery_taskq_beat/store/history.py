@@ -5,13 +5,14 @@ from dataclasses import fields
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from sqlalchemy import and_, select
+from sqlalchemy import ColumnElement, and_, select
 
 from celery_taskq_beat.model import Fire, FireState, Skip, Source
 from celery_taskq_beat.model.ids import id_floor
 from celery_taskq_beat.store.engine.bulk import insert_rows
 from celery_taskq_beat.store.engine.link import Link
-from celery_taskq_beat.store.engine.queries import exceeds, has_tag
+from celery_taskq_beat.store.engine.queries import count_up_to, exceeds, has_tag
+from celery_taskq_beat.store.filters import has_words
 from celery_taskq_beat.store.tables import fires, skips
 
 FIRE_COLUMNS = tuple(fires.c[field.name] for field in fields(Fire))
@@ -30,21 +31,36 @@ class FireFilter(NamedTuple):
     tag: str | None = None
     since: datetime | None = None
     until: datetime | None = None
+    search: str | None = None  # words, each a part of the run key or the name
+    resent: bool | None = None
+
+
+def conditions(link: Link, wanted: FireFilter) -> list[ColumnElement[bool]]:
+    given = {name: value for name, value in wanted._asdict().items() if value is not None}
+    found: list[Any] = [fires.c[name] == given[name] for name in given if name in fires.c]
+    if not link.dialect.has_statistics and _has_many_candidates(link, given):
+        # With no statistics, SQLite would sort them all for every page. This hides their index.
+        found = [and_(*found).is_(True)]
+    found += [has_tag(fires, wanted.tag)] if wanted.tag is not None else []
+    found += [fires.c.id >= id_floor(wanted.since)] if wanted.since else []
+    found += [fires.c.id < id_floor(wanted.until)] if wanted.until else []
+    found += has_words(wanted.search or "", fires.c.run_key, fires.c.name)
+    if wanted.resent is not None:
+        resent_as = fires.c.resent_as
+        found.append(resent_as.is_not(None) if wanted.resent else resent_as.is_(None))
+    return found
 
 
 def fire_page(link: Link, wanted: FireFilter, after: Fire | None, limit: int) -> list[Fire]:
     """The next fires, newest first."""
-    given = {name: value for name, value in wanted._asdict().items() if value is not None}
-    conditions: list[Any] = [fires.c[name] == given[name] for name in given if name in fires.c]
-    if not link.dialect.has_statistics and _has_many_candidates(link, given):
-        # With no statistics, SQLite would sort them all for every page. This hides their index.
-        conditions = [and_(*conditions).is_(True)]
-    conditions += [has_tag(fires, wanted.tag)] if wanted.tag is not None else []
-    conditions += [fires.c.id >= id_floor(wanted.since)] if wanted.since else []
-    conditions += [fires.c.id < id_floor(wanted.until)] if wanted.until else []
-    conditions += [fires.c.id < after.id] if after else []
-    query = select(*FIRE_COLUMNS).where(*conditions).order_by(fires.c.id.desc()).limit(limit)
-    return [Fire(*row) for row in link.execute(query).all()]
+    query = select(*FIRE_COLUMNS).where(*conditions(link, wanted))
+    query = query.where(fires.c.id < after.id) if after else query
+    return [Fire(*row) for row in link.execute(query.order_by(fires.c.id.desc()).limit(limit))]
+
+
+def count_fires(link: Link, wanted: FireFilter, most: int | None = None) -> int:
+    """Counts no further than `most`."""
+    return count_up_to(link, select(fires.c.id).where(*conditions(link, wanted)), most)
 
 
 def _has_many_candidates(link: Link, given: dict[str, Any]) -> bool:

@@ -3,9 +3,21 @@
 from collections.abc import Sequence
 from datetime import datetime
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
-from sqlalchemy import Executable, Insert, Integer, Row, bindparam, literal_column, null, select
+from sqlalchemy import (
+    Executable,
+    Insert,
+    Integer,
+    Row,
+    and_,
+    bindparam,
+    func,
+    literal_column,
+    null,
+    select,
+    true,
+)
 
 from celery_taskq_beat.model.changes import ChangeAction, NewChange, current_author
 from celery_taskq_beat.model.rows import OneOffRow
@@ -13,13 +25,31 @@ from celery_taskq_beat.store import changes
 from celery_taskq_beat.store.engine.bulk import CHUNK, insert_rows, update_rows
 from celery_taskq_beat.store.engine.dialects import by_index
 from celery_taskq_beat.store.engine.link import Link
-from celery_taskq_beat.store.engine.queries import delete_among, has_tag, page_after, rows_among
+from celery_taskq_beat.store.engine.queries import (
+    count_up_to,
+    delete_among,
+    has_tag,
+    page_after,
+    rows_among,
+)
+from celery_taskq_beat.store.filters import has_words
+from celery_taskq_beat.store.pauses import unparked_due_at
 from celery_taskq_beat.store.tables import once
 
 _REPLACED = tuple(name for name in OneOffRow._fields if name not in ("id", "run_key"))
 _WRITTEN = ("run_key", *_REPLACED)
 _written = attrgetter(*_WRITTEN)
 _ONE = literal_column("1", Integer)  # PyMySQL takes no parameter after the rows of a bulk insert.
+
+
+class OneOffFilter(NamedTuple):
+    before: datetime | None = None
+    since: datetime | None = None
+    actor: str | None = None
+    run_key: str | None = None
+    tag: str | None = None
+    search: str | None = None  # words, each a part of the run key
+    up_to_id: int | None = None  # leaves out what was stored after `last_id` gave this
 
 
 def put(link: Link, rows: Sequence[OneOffRow]) -> set[str]:
@@ -120,27 +150,70 @@ def postpone(link: Link, waits: Sequence[tuple[int, datetime, str]]) -> None:
     update_rows(link, once, ("id", "due_at", "error", "version"), [(*wait, 1) for wait in waits])
 
 
+def move(link: Link, run_key: str, run_at: datetime) -> bool:
+    """`False` if no entry is pending. A claim that is under way is waited for."""
+    row = link.execute(link.prepared(_lock_one), {"key": run_key}).first()
+    if row is None:
+        return False
+    moved = {"run_at": run_at, "due_at": run_at, "error": None, "version": once.c.version + 1}
+    link.execute(once.update().where(once.c.run_key == run_key).values(moved))
+    if row.run_at != run_at:
+        change = change_of(row, "moved", row.run_at, run_at)
+        changes.record(link, [change], routine=current_author().is_application)
+    return True
+
+
+def cancel_matching(link: Link, wanted: OneOffFilter, run_keys: Sequence[str]) -> int:
+    """Removes those of the entries that still match, once any claim of them has ended."""
+    query = select(*once.c["id", "run_key", "actor", "run_at"]).order_by(once.c.run_key)
+    # Only the keys may choose the index: see `lock`.
+    still_matches = and_(true(), *_conditions(wanted)).is_(True)
+    query = query.where(link.dialect.among(once.c.run_key, "keys"), still_matches)
+    locking = by_index(query, once, "taskq_once_run_key").with_for_update()
+    rows = link.execute(locking, {"keys": list(run_keys)}).all()
+    remove(link, [row.id for row in rows])
+    changes.record(link, [change_of(row, "cancelled", row.run_at, None) for row in rows])
+    return len(rows)
+
+
+def _conditions(wanted: OneOffFilter) -> list[Any]:
+    before, since, actor, run_key, tag, search, up_to_id = wanted
+    found: list[Any] = [once.c.run_at < before] if before else []
+    found += [once.c.run_at >= since] if since else []
+    found += [once.c.actor == actor] if actor is not None else []
+    found += [once.c.run_key == run_key] if run_key is not None else []
+    found += [has_tag(once, tag)] if tag is not None else []
+    found += [once.c.id + 0 <= up_to_id] if up_to_id is not None else []  # The sum has no index.
+    return found + has_words(search or "", once.c.run_key)
+
+
 def page(
     link: Link,
+    wanted: OneOffFilter,
     after: OneOffRow | None,
     *,
-    before: datetime | None = None,
-    since: datetime | None = None,
-    actor: str | None = None,
-    run_key: str | None = None,
-    tag: str | None = None,
     with_payload: bool = False,
     limit: int = CHUNK,
 ) -> list[OneOffRow]:
     """The next entries in order of time."""
-    conditions: list[Any] = [once.c.run_at < before] if before else []
-    conditions += [once.c.run_at >= since] if since else []
-    conditions += [once.c.actor == actor] if actor is not None else []
-    conditions += [once.c.run_key == run_key] if run_key is not None else []
-    conditions += [has_tag(once, tag)] if tag is not None else []
-    columns = [once.c[n] if with_payload or n != "payload" else null() for n in OneOffRow._fields]
-    query = select(*columns).where(*conditions).limit(limit)
+    query = select(*row_columns(once.c.payload if with_payload else null()))
+    query = query.where(*_conditions(wanted)).limit(limit)
     position = (after.run_at, after.id) if after else None
     return [
         OneOffRow(*row) for row in page_after(link, query, (once.c.run_at, once.c.id), position)
     ]
+
+
+def row_columns(payload: Any) -> list[Any]:
+    """What to select for a `OneOffRow`."""
+    instead = {"payload": payload, "due_at": unparked_due_at(once)}
+    return [instead.get(name, once.c[name]).label(name) for name in OneOffRow._fields]
+
+
+def count(link: Link, wanted: OneOffFilter, most: int | None = None) -> int:
+    """Counts no further than `most`."""
+    return count_up_to(link, select(once.c.id).where(*_conditions(wanted)), most)
+
+
+def last_id(link: Link) -> int:
+    return link.execute(select(func.max(once.c.id))).scalar() or 0

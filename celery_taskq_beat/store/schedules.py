@@ -39,6 +39,7 @@ from celery_taskq_beat.store.engine.queries import (
     rows_among,
     with_heavy_payloads,
 )
+from celery_taskq_beat.store.pauses import PARKED, unparked_due_at
 from celery_taskq_beat.store.quarantine import LOADING_ERRORS
 from celery_taskq_beat.store.tables import backfills, schedules
 from celery_taskq_beat.timing.calendars import PREFIX
@@ -73,7 +74,11 @@ class Declared(NamedTuple):
 
 def row_columns(**instead: Any) -> list[Any]:
     """What to select for `ScheduleRow._make`. A field that has no column is NULL."""
-    chosen = {**{name: schedules.c[name] for name in COLUMNS}, **instead}
+    chosen = {
+        **{name: schedules.c[name] for name in COLUMNS},
+        "due_at": unparked_due_at(schedules),
+        **instead,
+    }
     return [chosen.get(name, null()).label(name) for name in ScheduleRow._fields]
 
 
@@ -205,7 +210,7 @@ def coming_in_zones(
 def _coming(link: Link) -> Executable:
     order = (schedules.c.due_at, schedules.c.id)
     query = select(*row_columns(payload=null(), description=null())).where(
-        link.dialect.after(*order)
+        link.dialect.after(*order), schedules.c.due_at < PARKED
     )
     return by_index(query, schedules, "taskq_schedules_due").order_by(*order).limit(CHUNK)
 

@@ -81,7 +81,7 @@ catching_up = Table(
 
 __all__ = [
     "actors", "backfills", "beats", "changes", "consumers", "fingerprints", "fires", "keys",
-    "metadata", "once", "receipts", "schedules", "skips", "store",
+    "metadata", "once", "pauses", "receipts", "schedules", "skips", "store",
 ]  # fmt: skip
 
 
@@ -354,6 +354,19 @@ actors = Table(
     metadata,
     Column("actor", Exact(), primary_key=True),
     Column("max_pending", Integer),
+)
+
+# One row for each actor that was ever paused, and one for everything. See `store.pauses`.
+pauses = Table(
+    "taskq_pauses",
+    metadata,
+    Column("id", RowId, primary_key=True),
+    Column("actor", Exact(), nullable=False),
+    Column("note", Exact(None)),
+    Column("paused_at", Instant, nullable=False),
+    Column("until", Instant, nullable=False),
+    Column("has_parked", Boolean, nullable=False),  # rows may be waiting to be released
+    UniqueConstraint("actor", name="taskq_pauses_actor"),
 )
 
 beats = Table(

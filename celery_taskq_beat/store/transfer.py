@@ -7,7 +7,7 @@ from sqlalchemy import Executable, Insert, func, select
 
 from celery_taskq_beat.model import Holder
 from celery_taskq_beat.model.rows import Identity, OneOffRow, ScheduleRow
-from celery_taskq_beat.store import schedules, tables
+from celery_taskq_beat.store import one_offs, schedules, tables
 from celery_taskq_beat.store.engine.bulk import CHUNK, insert_rows, update_rows
 from celery_taskq_beat.store.engine.link import Link
 from celery_taskq_beat.store.engine.queries import light_payload, rows_among, with_heavy_payloads
@@ -49,7 +49,9 @@ def pending_one_offs(link: Link, run_keys: Sequence[str], *, lock: bool) -> dict
 
 
 def _pending(link: Link, lock: bool) -> Executable:
-    query = select(*once.c[OneOffRow._fields]).where(link.dialect.among(once.c.run_key, "keys"))
+    query = select(*one_offs.row_columns(once.c.payload)).where(
+        link.dialect.among(once.c.run_key, "keys")
+    )
     return query.with_for_update() if lock else query
 
 
@@ -64,7 +66,7 @@ def _fired(link: Link) -> Executable:
 
 def one_offs_page(link: Link, after: OneOffRow | None) -> list[OneOffRow]:
     """In order of run key, which a move does not change, so each comes exactly once."""
-    columns = (light_payload(once) if n == "payload" else once.c[n] for n in OneOffRow._fields)
+    columns = one_offs.row_columns(light_payload(once))
     query = select(*columns).where(once.c.run_key > (after.run_key if after else ""))
     rows = link.execute(query.order_by(once.c.run_key).limit(CHUNK))
     return with_heavy_payloads(link, once, [OneOffRow(*row) for row in rows])

@@ -12,7 +12,7 @@ from celery_taskq_beat.rules.life_cycle import Transition
 from celery_taskq_beat.store.engine.bulk import CHUNK, chunks, update_rows
 from celery_taskq_beat.store.engine.dialects import by_index
 from celery_taskq_beat.store.engine.link import Link
-from celery_taskq_beat.store.engine.queries import rows_among
+from celery_taskq_beat.store.engine.queries import change_among, rows_among
 from celery_taskq_beat.store.fires import constant, is_in, move
 from celery_taskq_beat.store.tables import fires
 
@@ -119,6 +119,16 @@ def resend(link: Link, fire_id: str, sender: str | None, copy: int, *, late: boo
     if sender:
         update = update.values(sender=sender, copy=copy, seen_at=link.clock())
     link.execute(update.where(fires.c.id == fire_id))
+
+
+def resend_all(link: Link, fire_ids: Sequence[str], *, late: bool) -> None:
+    """The same for many, which a beat then sends."""
+    change_among(link, _resend_all, fire_ids, late)
+
+
+def _resend_all(link: Link, late: bool) -> Executable:
+    chosen = link.dialect.among(fires.c.id, "keys")
+    return _back_to_outbox(link, Transition.RESEND, late).where(chosen)
 
 
 def _back_to_outbox(link: Link, transition: Transition, late: bool | None) -> Update:

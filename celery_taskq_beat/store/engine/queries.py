@@ -73,6 +73,11 @@ def exceeds(link: Link, query: Any, count: int, bound: Parameters = None) -> boo
     return link.execute(query.offset(count).limit(1), bound).first() is not None
 
 
+def count_up_to(link: Link, query: Any, most: int | None) -> int:
+    counted = select(func.count()).select_from(query.limit(most).subquery())
+    return int(link.execute(counted).scalar_one())
+
+
 def page_after(
     link: Link, query: Any, order: tuple[Any, Any], position: tuple[Any, Any] | None
 ) -> Iterator[Any]:
