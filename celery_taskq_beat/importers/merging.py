@@ -6,7 +6,7 @@ Nothing here takes a schedule back before a slot that has fired, or undoes what 
 from collections.abc import Mapping
 from datetime import datetime, timedelta
 from hashlib import blake2b
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from celery_taskq_beat.importers.records import ImportResult, IncomingSchedule
 from celery_taskq_beat.model import Holder
@@ -74,6 +74,8 @@ def following(
     if new.definition != stored.definition or stored.retired:
         row = edits.edited(stored, new.definition, now, owes_latest=True, retired=False)
         row = edits.enabled(row, now) if row.disabled_by == "auto" else row
+    if row.kind in INTERVALS and (ran := new.last_fired_at) and ran > (row.last_fired_at or EPOCH):
+        row = edits.resumed(row._replace(anchor=ran), ran)
     return with_switch_and_runs(row, arrival, was_on, now)
 
 
@@ -119,7 +121,7 @@ def written_back(mirror: Mirror, runs: Runs | None, row: Counted) -> WriteBack |
     """What the source's row should say, unless it does."""
     shown = new = WriteBack(mirror.last_run_at, row.total_run_count, row.enabled)
     if runs and (runs.last_run_at or EPOCH) > (mirror.last_run_at or EPOCH):
-        new = WriteBack(runs.last_run_at, max(runs.count, 0), row.enabled)
+        new = WriteBack(runs.last_run_at, max(runs.total, 0), row.enabled)
     if row.one_off and (new.total_run_count or (runs and runs.is_over)):
         # As that package does. It would never run a one-off again whose count is not 0.
         new = new._replace(total_run_count=0, enabled=False)
@@ -169,7 +171,7 @@ def _with_export(stored: ScheduleRow, new: ScheduleRow, now: datetime) -> Merged
     new = new._replace(id=stored.id, version=stored.version)
     is_declared = stored.owner == new.owner == "code"
     if is_declared and new.declaration != stored.declaration:
-        standing = {"declaration": stored.declaration, "retired": stored.retired}
+        standing: dict[str, Any] = {"declaration": stored.declaration, "retired": stored.retired}
         new = edits.edited(new, stored.definition, now, **standing)
         new = new._replace(updated_at=min(new.updated_at, stored.updated_at))
     differs = new.definition != stored.definition or new.disabled_by != stored.disabled_by

@@ -141,7 +141,7 @@ def _records(link: Link, table: Table, ids: Sequence[int]) -> list[Record]:
 
 
 def _whole(link: Link, table: Table) -> Executable:
-    untyped = (literal_column(f"{table.name}.{name}") for name in table.c.keys())  # noqa: SIM118
+    untyped: list[Any] = [literal_column(f"{table.name}.{column.name}") for column in table.c]
     return select(*untyped).select_from(table).where(link.dialect.among(table.c.id, "keys"))
 
 

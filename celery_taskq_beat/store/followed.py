@@ -162,7 +162,7 @@ class Runs(NamedTuple):
     """What the source should show of a row."""
 
     last_run_at: datetime | None
-    count: int
+    total: int
     is_over: bool  # a one-off that has fired, or was skipped
 
 
