@@ -2,8 +2,9 @@
 
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any, Self
@@ -12,16 +13,30 @@ from celery import Celery
 
 from celery_taskq_beat.beat.presence import open_store
 from celery_taskq_beat.beat.tick import Beat
-from celery_taskq_beat.errors import InvalidInput
+from celery_taskq_beat.errors import ConfigurationError, InvalidInput
 from celery_taskq_beat.fires.calls import app_of
 from celery_taskq_beat.model import Outgoing, Source, values
 from celery_taskq_beat.model.headers import headers_of
 from celery_taskq_beat.publisher import Published
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.store import due
+from celery_taskq_beat.store import due, schema
+from celery_taskq_beat.store.engine import borrowed, under_test
+from celery_taskq_beat.store.engine.link import Link
 from celery_taskq_beat.worker.inline import run_inline
 
 __all__ = ["FiredTask", "ManualBeat", "ManualClock"]
+
+_OTHER_STORE = (
+    "A call was given a connection= that does not lead to the manual beat's store, so nothing "
+    "that it stores would fire. Return the test's session, connection or engine from a fixture "
+    "named taskq_connection, or give it to ManualBeat(connection=...). With pytest-django, it is "
+    "enough to mark the test django_db and set CELERY_TASKQ_URL with database_url()."
+)
+_UNCOMMITTED = (
+    "A call with connection= is not committed yet, so the manual beat cannot see what it stored. "
+    "Commit or roll back first. If the test never commits, return its connection, with the "
+    "transaction begun, from taskq_connection, or give that to ManualBeat(connection=...)."
+)
 
 
 class ManualClock:
@@ -105,11 +120,98 @@ class _Recorder:
         return Published(list(messages), [], None, {})
 
 
+class _TestStore:
+    """Where a manual beat keeps its rows, and whether a test's `connection=` leads there."""
+
+    def __init__(self, app: Celery, url: str | None, connection: Any) -> None:
+        if url and connection is not None:
+            raise InvalidInput("url and connection are both given. Keep one.")
+        self.shared: Any = None  # the test's connection, if beat works inside its transaction
+        self._folder = None
+        self._must_commit = connection is not None
+        self._was_misused = False
+        self._transactions: list[Callable[[], bool]] = []
+        if connection is not None:
+            url = self._join(app, under_test.underlying(connection))
+        if not url:
+            self._folder = tempfile.TemporaryDirectory(prefix="taskq-")
+        self.url = url or f"sqlite:///{self._folder.name if self._folder else ''}/store.sqlite3"
+
+    def _join(self, app: Celery, connection: Any) -> str | None:
+        """A connection of beat's own sees only commits, as in production, so it is preferred."""
+        if under_test.is_djangos(connection):
+            from celery_taskq_beat.contrib.django.url import DatabaseUrl
+
+            entry = DatabaseUrl(connection.settings_dict)
+            url = None if entry.is_in_memory else entry.render_as_string(hide_password=False)
+        else:
+            url = under_test.url_of(connection)
+            if not url and connection is connection.engine:
+                raise ConfigurationError(
+                    "The test's database is in memory, where the manual beat cannot reach it. "
+                    "Use a file, such as f'sqlite:///{tmp_path}/test.sqlite3'."
+                )
+        if not url or under_test.open_transaction(connection):
+            self.shared = connection
+            if url:  # The tables are made outside the test's transaction.
+                own = Runtime(app, url=url, clock=ManualClock())
+                with closing(own.database):
+                    open_store(own, own.database)
+        return url
+
+    def admit(self, given: Any, runtime: Runtime, *, is_writing: bool) -> None:
+        with borrowed.executor_of(given) as executor:
+            connection = under_test.underlying(given) if under_test.is_djangos(given) else executor
+            leads_here = under_test.is_same_database(runtime.database.url, executor.engine.url)
+        if not (leads_here if self.shared is None else connection is self.shared):
+            self._was_misused = True
+            raise ConfigurationError(_OTHER_STORE)
+        if is_writing and self.shared is None:
+            self._transactions += filter(None, [under_test.open_transaction(connection)])
+
+    def require_all_visible(self) -> None:
+        """The code under test may have caught the call's own error, so a tick raises it again."""
+        if self._was_misused:
+            raise ConfigurationError(_OTHER_STORE)
+        self._transactions = [is_open for is_open in self._transactions if is_open()]
+        if self._transactions and self._must_commit:
+            raise ConfigurationError(_UNCOMMITTED)
+        if self._transactions:
+            warnings.warn(_UNCOMMITTED, stacklevel=4)
+
+    def close(self) -> None:
+        if self._folder:
+            self._folder.cleanup()
+
+
+class _ManualRuntime(Runtime):
+    def __init__(self, app: Celery, store: _TestStore, clock: ManualClock) -> None:
+        super().__init__(app, url=store.url, clock=clock)
+        self._store = store
+        if store.shared is not None:
+            self.database = under_test.SharedConnection(store.shared, self.database.schema, clock)
+
+    @contextmanager
+    def reading(self, connection: object = None) -> Iterator[Link]:
+        if connection is not None:
+            self._store.admit(connection, self, is_writing=False)
+        with super().reading(connection) as link:
+            yield link
+
+    @contextmanager
+    def writing(self, connection: object = None, *, one_statement: bool = False) -> Iterator[Link]:
+        if connection is not None:
+            self._store.admit(connection, self, is_writing=True)
+        with super().writing(connection, one_statement=one_statement) as link:
+            yield link
+
+
 class ManualBeat:
     """The real tick, on a scratch store, stepped by hand.
 
     Until it is closed, every call on `app` uses its store and its clock. With `inline`, each fire
-    also runs in this process. `url` names a store to use instead of a scratch one. `patience` is
+    also runs in this process. `url` names a store to use instead of a scratch one, and
+    `connection` is the test's own way to one, for code that passes `connection=`. `patience` is
     how many real seconds a factory gets before its grant is taken to have run out.
     """
 
@@ -120,6 +222,7 @@ class ManualBeat:
         start: datetime | str | None = None,
         inline: bool = False,
         url: str | None = None,
+        connection: Any = None,
         clock: ManualClock | None = None,
         patience: float = 5,
     ) -> None:
@@ -127,11 +230,12 @@ class ManualBeat:
         self.clock = clock or ManualClock(start)
         self.inline = inline
         self.patience = patience
-        self._folder = None if url else tempfile.TemporaryDirectory(prefix="taskq-")
-        self._url = url or f"sqlite:///{self._folder.name if self._folder else ''}/store.sqlite3"
+        self._store = _TestStore(self.app, url, connection)
         self._recorder = _Recorder(self.clock)
         self._beat: Beat | None = None
-        self._runtime = Runtime(self.app, url=self._url, clock=self.clock).install()
+        self._runtime = _ManualRuntime(self.app, self._store, self.clock).install()
+        if self._store.shared is not None:  # Migrating would end the test's transaction.
+            schema.inspect(self._runtime.database).require_ready("the test's connection")
         open_store(self._runtime, self._runtime.database)
 
     def __enter__(self) -> Self:
@@ -150,6 +254,7 @@ class ManualBeat:
 
     def _tick(self) -> tuple[list[FiredTask], bool]:
         """Also tells whether anything was claimed or sent, in which case more may be due."""
+        self._store.require_all_visible()
         beat = self._beat or self._start()
         has_changed = beat.tick_or_raise().has_changed
         while beat.factories.is_busy:
@@ -201,11 +306,10 @@ class ManualBeat:
     def close(self) -> None:
         self.restart()
         self._runtime.uninstall()
-        if self._folder:
-            self._folder.cleanup()
+        self._store.close()
 
     def _start(self) -> Beat:
         self.app.loader.import_default_modules()
-        self._runtime = Runtime(self.app, url=self._url, clock=self.clock).install()
+        self._runtime = _ManualRuntime(self.app, self._store, self.clock).install()
         self._beat = Beat(self._runtime, self._runtime.database, self._recorder)
         return self._beat

@@ -40,6 +40,19 @@ def django_executor(connection: Any) -> Iterator[Executor]:
             yield _Executor(lent, begin)
 
 
+@contextmanager
+def on_this_thread(connection: Any) -> Iterator[None]:
+    """Lends a test's connection to the calling thread, as Django's live server does."""
+    own = connections[connection.alias]
+    connections[connection.alias] = connection
+    connection.inc_thread_sharing()
+    try:
+        yield
+    finally:
+        connection.dec_thread_sharing()
+        connections[connection.alias] = own
+
+
 def remove_rows(link: Link) -> None:
     """Empties the store in a test database, as Django's flush does its own tables."""
     for table in metadata.sorted_tables:
