@@ -1,6 +1,7 @@
 """What an import passes along: a source's entries, the rows made of them, and the report."""
 
 import os
+import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
@@ -130,6 +131,20 @@ def require_size(name: object, size: int, limit: int = MAX_FILE_SIZE) -> None:
         )
 
 
+# How each format of Django's `dumpdata` starts: JSON or JSON lines, YAML, and XML.
+_DUMPDATA = re.compile(rb'\W*(model"\s*:\s*"|model: )\w+\.\w|\W*xml[^>]*>\s*<django-objects')
+
+
+def refuse_dumpdata(location: str, head: bytes) -> None:
+    if _DUMPDATA.match(head[:1000].replace(b"\0", b"")):  # PowerShell's `>` writes UTF-16.
+        raise InvalidInput(
+            f"{location} was written by Django's dumpdata, which import does not read. Run "
+            "`celery -A proj taskq import django-celery-beat` with no file: it reads Django's "
+            "database, or another one whose URL you add. If the file is all you have, load it "
+            "first with `manage.py loaddata`."
+        )
+
+
 def read_file(location: str | None, limit: int = MAX_FILE_SIZE) -> bytes:
     if not location:
         raise InvalidInput("Give the file to import, or - for standard input.")
@@ -143,4 +158,5 @@ def read_file(location: str | None, limit: int = MAX_FILE_SIZE) -> bytes:
     require_size(location, len(data), limit)
     if not data or data.isspace():
         raise InvalidInput(f"{quoted(location, 300)} is empty. Check the command that wrote it.")
+    refuse_dumpdata(location, data)
     return data

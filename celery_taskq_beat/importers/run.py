@@ -1,14 +1,15 @@
 """An import, from reading the source to the commit."""
 
+import os
 import tempfile
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 from celery import Celery
 
 from celery_taskq_beat.errors import InvalidInput, nearest, quoted
 from celery_taskq_beat.importers import SOURCES, celerybeat, crontab, document, peer_tables, redbeat
 from celery_taskq_beat.importers.preparing import Preparer
-from celery_taskq_beat.importers.records import ImportReport, OnProgress
+from celery_taskq_beat.importers.records import ImportReport, OnProgress, refuse_dumpdata
 from celery_taskq_beat.importers.storing import Storer
 from celery_taskq_beat.model.changes import current_author, through
 from celery_taskq_beat.runtime import Runtime
@@ -40,6 +41,9 @@ def import_from(
             f"The source {quoted(source)} is unknown.{nearest(source, SOURCES)} "
             f"Choose from: {', '.join(SOURCES)}."
         )
+    if location and os.path.isfile(location):  # Most sources would only say that it is no URL.
+        with suppress(OSError), open(location, "rb") as file:
+            refuse_dumpdata(location, file.read(1000))
     runtime = Runtime.of(app)
     runtime.app.loader.import_default_modules()
     report = ImportReport(source, str(runtime.database), dry_run)
