@@ -93,7 +93,8 @@ class NonblockingStatement:
         try:
             return self._driver.receive()
         except Exception as error:
-            self._sessions_change |= self._name in str(error)
+            if not self._sessions_change and self._name in str(error):  # It "does not exist".
+                self._sessions_change, self._connect_at = True, float("-inf")
             raise
 
     def run(self, bound: Mapping[str, Any]) -> list[str]:
