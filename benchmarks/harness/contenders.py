@@ -6,13 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sqlalchemy import make_url
-
 from benchmarks.harness import peers
 from benchmarks.harness.report import progress
 from benchmarks.harness.slots import daily_crontab, slot_after
 from benchmarks.harness.stage import OURS, Stage, medians, peak_megabytes, stage, with_enough_lead
-from tests.support import services
+from tests.support import django_beat, services
 from tests.support.brokers import ScratchBroker
 from tests.support.project import BEAT_READY
 
@@ -47,23 +45,7 @@ def set_up_redbeat(stage):
 
 
 def _set_up_django(stage):
-    url = make_url(stage.url)
-    database = {
-        "ENGINE": "django.db.backends.postgresql",
-        "NAME": url.database,
-        "USER": url.username or "",
-        "PASSWORD": url.password or "",
-        "HOST": url.host,
-        "PORT": url.port or "",
-        "CONN_MAX_AGE": None,
-    }
-    (stage.project.folder / "site_settings.py").write_text(
-        f"SECRET_KEY = 'benchmark'\nINSTALLED_APPS = ['django_celery_beat']\nUSE_TZ = True\n"
-        "TIME_ZONE = 'UTC'\n"
-        f"DATABASES = {{'default': {database!r}}}\n"
-    )
-    stage.project.env["DJANGO_SETTINGS_MODULE"] = "site_settings"
-    stage.project.run("-m", "django", "migrate")
+    django_beat.set_up(stage.project, stage.url)
     return _PEER_READY
 
 

@@ -1,6 +1,8 @@
 """The chore of `taskq_follow`: when to read django-celery-beat's rows, and when to write back.
 
-The work is on a thread of its own, so a slow or large source delays no fire.
+The work is on a thread of its own, so a slow or large source delays no fire. Only a beat that has
+just started, or been cut off from the store, waits for it: rows may have been disabled meanwhile,
+or run by the other scheduler.
 """
 
 import logging
@@ -29,6 +31,7 @@ _RETRY = 1.0
 _REPORT = 5.0  # seconds between signs of life, and between looks for other beats' fires
 _RESCAN = 60.0  # seconds between full comparisons, which find changes that set no marker
 _CLAIM_TAKES = timedelta(seconds=5)  # A fire is stamped up to this long before it can be seen.
+_CATCH_UP = 10.0  # seconds without progress after which beat goes by what it last read
 _LAST_WRITE = 20.0  # seconds that a stopping beat waits for its last write-back
 
 
@@ -40,6 +43,9 @@ class Follower:
         self._following = Following(runtime, database, declarations)
         self._thread: Future[None] | None = None
         self._is_closing = threading.Event()
+        self._has_caught_up = threading.Event()
+        self._seconds_in_touch = math.inf
+        self._progress = 0
         self._has_fired = False
         self._has_read_all = False
         self._marker: str | None = None
@@ -53,8 +59,9 @@ class Follower:
         self._has_fired |= situation.has_sent
         if self._runtime.is_manual:
             self._follow()
-        elif self._thread is None:
-            self._thread = in_background(self._runtime.app, "follow", self._run)
+        elif situation.seconds_in_touch < self._seconds_in_touch:
+            self._catch_up()
+        self._seconds_in_touch = situation.seconds_in_touch
         if has_news := self.has_news.is_set():
             self.has_news.clear()
         return ChoreResult(has_moved_slots=has_news, has_more=has_news)
@@ -66,9 +73,18 @@ class Follower:
         elif self._thread and wait([self._thread], _LAST_WRITE).not_done:
             logger.error("The latest runs are not written back: %s is not answering.", FOLLOWED)
 
+    def _catch_up(self) -> None:
+        self._has_caught_up = threading.Event()
+        self._thread = self._thread or in_background(self._runtime.app, "follow", self._run)
+        progress = self._progress
+        while not self._has_caught_up.wait(_CATCH_UP) and progress != self._progress:
+            progress = self._progress
+
     def _run(self) -> None:
         while True:
+            has_caught_up = self._has_caught_up  # A turn that began earlier does not count.
             self._follow()
+            has_caught_up.set()
             if self._is_closing.wait(_RETRY if self._error else _POLL):
                 break
         self._write_last_runs()
@@ -110,6 +126,7 @@ class Follower:
         for page in following.source.differences(self._database, following.basis):
             self._read(ids := [difference.id for difference in page])
             doubtful.difference_update(ids)
+            self._progress += 1
             if self._is_closing.is_set():
                 return
         if not self._has_read_all:
@@ -125,6 +142,7 @@ class Follower:
             self._unread.difference_update(part)
             self._unread.update(applied.contested)
             self._unwritten.update(applied.unwritten)
+            self._progress += 1
             if applied.has_changed:
                 self.has_news.set()
 

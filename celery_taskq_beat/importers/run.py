@@ -7,14 +7,23 @@ from contextlib import ExitStack, closing, suppress
 from celery import Celery
 
 from celery_taskq_beat.errors import InvalidInput, nearest, quoted
-from celery_taskq_beat.importers import SOURCES, celerybeat, crontab, document, peer_tables, redbeat
+from celery_taskq_beat.importers import (
+    SOURCES,
+    celerybeat,
+    crontab,
+    django_source,
+    document,
+    peer_tables,
+    redbeat,
+)
 from celery_taskq_beat.importers.preparing import Preparer
 from celery_taskq_beat.importers.records import ImportReport, OnProgress, refuse_dumpdata
 from celery_taskq_beat.importers.storing import Storer
 from celery_taskq_beat.model.changes import current_author, through
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.schedules.reconciling import require_own_store
-from celery_taskq_beat.store import beats, schema
+from celery_taskq_beat.settings import FOLLOWED
+from celery_taskq_beat.store import beats, followed, schema
 from celery_taskq_beat.store.engine.database import Database, parse_url
 
 _READERS = {
@@ -45,6 +54,8 @@ def import_from(
         with suppress(OSError), open(location, "rb") as file:
             refuse_dumpdata(location, file.read(1000))
     runtime = Runtime.of(app)
+    if source == runtime.settings.follow and not dry_run:
+        raise InvalidInput(f"taskq_follow is set, so beat copies {source} by itself. Start beat.")
     runtime.app.loader.import_default_modules()
     report = ImportReport(source, str(runtime.database), dry_run)
     with ExitStack() as stack:
@@ -57,6 +68,8 @@ def import_from(
             state.require_ready(str(database))
         with database.connect() as link:
             now = link.now()
+        # Taken before the rows are read, so that a change in between shows as one.
+        snapshot = django_source.snapshot() if source == FOLLOWED and not dry_run else None
         if source == "json":
             report.location = str(location)
             cargo = document.read(runtime, location, report, now, on_progress)
@@ -70,6 +83,8 @@ def import_from(
             require_own_store(beats.read_tenancy(link, lock=not dry_run), runtime.app)
             with through("import", current_author().who):
                 Storer(runtime, link, report).store(cargo, on_progress)
+            if snapshot:
+                followed.note_import(link, *snapshot)
     return report
 
 
