@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 Authorize = Callable[[Any], Any]
 _METHODS = ["GET", "POST"]
-_MAX_FORM_BYTES = 64 * 1024
+_MAX_FORM_BYTES = 500_000
 
 
 def asgi_app(

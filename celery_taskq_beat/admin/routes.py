@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from starlette.routing import compile_path
 
 from celery_taskq_beat.admin import actions, pages
+from celery_taskq_beat.admin.forms import backfill, schedule
 from celery_taskq_beat.admin.roles import Role
 
 _MAX_PATH_LENGTH = 200
@@ -24,8 +25,12 @@ PAGES = {
     _SCHEDULE: Route(pages.schedule, "viewer"),
     _FIRE: Route(pages.fire, "viewer"),
     "/once": Route(pages.one_off, "viewer"),
+    "/schedules/new": Route(schedule.new, "editor"),
+    f"{_SCHEDULE}/edit": Route(schedule.edit, "editor"),
+    f"{_SCHEDULE}/delete": Route(schedule.confirm_deletion, "editor"),
+    f"{_SCHEDULE}/backfill": Route(backfill.show, "editor"),
 }
-# An action's path is that of its page, and a verb.
+# An action's path is that of its page, and a verb. A form with a page of its own posts to that.
 ACTIONS = {
     f"{_SCHEDULE}/enable": Route(actions.enable, "operator"),
     f"{_SCHEDULE}/disable": Route(actions.disable, "operator"),
@@ -34,6 +39,11 @@ ACTIONS = {
     f"{_SCHEDULE}/run": Route(actions.run, "operator"),
     f"{_FIRE}/resend": Route(actions.resend, "operator"),
     "/once/cancel": Route(actions.cancel, "operator"),
+    "/schedules/new": Route(schedule.create, "editor"),
+    f"{_SCHEDULE}/edit": Route(schedule.update, "editor"),
+    f"{_SCHEDULE}/delete": Route(schedule.delete, "editor"),
+    f"{_SCHEDULE}/backfill": Route(backfill.start, "editor"),
+    f"{_SCHEDULE}/backfill/cancel": Route(backfill.cancel, "editor"),
 }
 _compiled = cache(compile_path)
 

@@ -14,7 +14,7 @@ from celery_taskq_beat.admin.access import Browser, Token
 from celery_taskq_beat.admin.pages import AdminPage, Context
 from celery_taskq_beat.admin.receipts import Done, OutcomeUnknown, Question, carry_out
 from celery_taskq_beat.admin.rendering import render
-from celery_taskq_beat.admin.roles import Operator, Role, task_names
+from celery_taskq_beat.admin.roles import Operator, Role, editable_actors
 from celery_taskq_beat.admin.routes import ACTIONS, PAGES, Route, match
 from celery_taskq_beat.admin.visit import Visit
 from celery_taskq_beat.errors import (
@@ -56,6 +56,7 @@ class Site:
         actions: bool,
         show_arguments: bool,
         editable_tasks: Iterable[Any] = (),
+        anyone: Operator | None = None,
         is_guarded: bool = False,
         hosts: Collection[str] | None = None,
     ) -> None:
@@ -64,8 +65,9 @@ class Site:
         self.app = app
         self.token = None if token is None else Token(token)
         # Who a request is from, if `authorize` says no more than True.
-        self.anyone = Operator(None, "operator" if values.flag("actions", actions) else "viewer")
-        self.editable_tasks = task_names(editable_tasks)
+        role: Role = "operator" if values.flag("actions", actions) else "viewer"
+        self.anyone = anyone or Operator(None, role)
+        self.editable_tasks = editable_actors(app, editable_tasks)
         self.shows_arguments = values.flag("show_arguments", show_arguments)
         self._hosts = hosts
         self._is_open = not (self.token or is_guarded)
@@ -153,7 +155,10 @@ class _Exchange:
             elif not token.matches(visit.form.get("token", "")):
                 problem = "That is not the token."
             else:
+                self.is_admitted = True
                 response = self._redirect(wanted)
+                if self._unsaved_form():
+                    response = self._notice(200, "Signed in", "Your form has not been saved yet.")
                 token.sign_in(visit, response)
                 return response
         page = AdminPage("sign_in", {"next": wanted, "problem": problem})
@@ -173,7 +178,7 @@ class _Exchange:
             raise NotFound("There is no such page.")
         if not self.operator.may(page.role):
             return self._notice(403, "Not allowed", self._lacking(page.role))
-        return self._render(page.view(self.context), 200)
+        return self._render(page.view(self.context))
 
     def _act(self) -> Response:
         visit, token = self.visit, self.site.token
@@ -208,7 +213,7 @@ class _Exchange:
         except TaskqError as error:
             return self._refuse(error)
         if isinstance(result, AdminPage):
-            return self._render(result, result.values.get("status_code", 200))
+            return self._render(result)
         logger.info("admin: %s: %s", values.printable(visit.path), values.printable(result.notice))
         return self._redirect_with_notice(result)
 
@@ -229,6 +234,15 @@ class _Exchange:
         visit = self.visit
         is_page = match(PAGES, visit.path) is not None
         return f"{visit.path}?{visit.query}".rstrip("?") if is_page else visit.page
+
+    def _unsaved_form(self) -> tuple[str, dict[str, str]] | None:
+        """A schedule form that was posted in vain, so that a page can offer it back as typed."""
+        form = self.visit.form
+        path = form.get("next", "") if self.visit.path == "/sign-in" else self.visit.path
+        if not (self.nonce and "previewed" in form and match(ACTIONS, path)):
+            return None
+        left_out = ("csrf_token", "token", "next", "save")
+        return path, {name: text for name, text in form.items() if name not in left_out}
 
     def _redirect_with_notice(self, done: Done) -> Response:
         response = self._redirect(done.page)
@@ -251,8 +265,9 @@ class _Exchange:
     def _notice(self, status: int, title: str, text: str) -> Response:
         return self._render(AdminPage("notice", {"title": title, "text": text}), status)
 
-    def _render(self, page: AdminPage, status: int, **notices: object) -> Response:
+    def _render(self, page: AdminPage, status: int | None = None, **notices: object) -> Response:
         site, visit = self.site, self.visit
+        status = status or page.values.get("status_code", 200)
         # What an action did is told on the next page, even if that is an error.
         left = visit.cookies.get(_NOTICE_COOKIE, "") if visit.method == "GET" else ""
         notice = self.is_admitted and access.verified(self.browser.key, "notice", left)
@@ -270,6 +285,7 @@ class _Exchange:
             "has_token": site.token is not None,
             "visit": visit,
             "back": self._own_page() if visit.method == "POST" else None,
+            "unsaved": self._unsaved_form(),
             "done": done,
             "done_tone": tone,
             "refusal": None,

@@ -8,11 +8,15 @@ from contextlib import suppress
 
 import click
 
+from celery_taskq_beat.cli.options import actor_for, remote_option
 from celery_taskq_beat.cli.output import say, warn
 from celery_taskq_beat.cli.support import current_app
 from celery_taskq_beat.errors import ConfigurationError, InvalidInput, quoted
+from celery_taskq_beat.fires.calls import require_registered
+from celery_taskq_beat.model import values
 
 TOKEN_VARIABLE = "TASKQ_ADMIN_TOKEN"
+_RIGHTS = {"viewer": "read-only", "operator": "with actions", "editor": "with actions and forms"}
 
 
 @click.command()
@@ -20,7 +24,17 @@ TOKEN_VARIABLE = "TASKQ_ADMIN_TOKEN"
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=8765, show_default=True, help="0 picks one."
 )
-@click.option("--actions", is_flag=True, help="Allow enable, disable, skip, run, cancel, resend.")
+@click.option("--actions", is_flag=True, help="Show the buttons, as --role operator does.")
+@click.option("--role", metavar="ROLE", help="What users may do: viewer, operator or editor.")
+@click.option("--name", help="Who users are in the audit trail.")
+@click.option(
+    "--editable-task",
+    "editable_tasks",
+    multiple=True,
+    metavar="TASK",
+    help="A task whose schedules an editor may make and change. May be repeated.",
+)
+@remote_option
 @click.option("--show-arguments", is_flag=True, help="Show tasks' arguments.")
 @click.option(
     "--allowed-host",
@@ -30,7 +44,15 @@ TOKEN_VARIABLE = "TASKQ_ADMIN_TOKEN"
     help="A host name under which browsers reach the pages. May be repeated.",
 )
 def admin(
-    host: str, port: int, actions: bool, show_arguments: bool, allowed_hosts: tuple[str, ...]
+    host: str,
+    port: int,
+    actions: bool,
+    role: str | None,
+    name: str | None,
+    editable_tasks: tuple[str, ...],
+    remote: bool,
+    show_arguments: bool,
+    allowed_hosts: tuple[str, ...],
 ) -> None:
     """Serve the admin pages.
 
@@ -38,29 +60,42 @@ def admin(
     the variable TASKQ_ADMIN_TOKEN or, in a terminal, one that is made up and shown.
     """
     from celery_taskq_beat.admin import access, server
+    from celery_taskq_beat.admin.roles import ROLES, Operator
     from celery_taskq_beat.admin.site import Site, logger
 
+    usual = "editor" if editable_tasks else "operator" if actions else "viewer"
+    user = Operator(name, values.choice("--role", usual if role is None else role, ROLES))
+    if user.may("editor") != bool(editable_tasks):
+        raise InvalidInput("--role editor and --editable-task go together. Give both, or neither.")
+    if actions and not user.may("operator"):
+        raise InvalidInput("--actions and --role viewer contradict each other. Give one.")
+    app = current_app(with_tasks=True)
+    for task in () if remote else editable_tasks:
+        require_registered(app, task.strip())
     host = host.strip().strip("[]")
     is_local = access.is_loopback(host)
-    names = {access.host_name(name.strip().rpartition("://")[2]) for name in allowed_hosts}
-    if any(not name or "*" in name for name in names):
+    names = {access.host_name(each.strip().rpartition("://")[2]) for each in allowed_hosts}
+    if any(not each or "*" in each for each in names):
         raise InvalidInput(
             f"--allowed-host {quoted(' '.join(allowed_hosts))} is not a host name. "
             "Give each in full, such as ops.example.com."
         )
     token, made_up = os.environ.get(TOKEN_VARIABLE) or None, None
-    if token is None and (actions or names or not is_local):
+    if token is None and (user.may("operator") or names or not is_local):
         if not sys.stdout.isatty():  # What is printed would stay in a log.
             raise ConfigurationError(
-                "--actions, --allowed-host and an address other than loopback need a token. "
+                "--actions, a role above viewer, --allowed-host and an address other than "
+                "loopback need a token. "
                 f"Set {TOKEN_VARIABLE} to at least {access.MIN_TOKEN_LENGTH} random characters."
             )
         token = made_up = secrets.token_urlsafe(24)
     site = Site(
-        current_app(with_tasks=True),
+        app,
         token=token,
         actions=actions,
         show_arguments=show_arguments,
+        editable_tasks=[actor_for(app, task.strip(), remote=remote) for task in editable_tasks],
+        anyone=user,
         hosts=names if is_local else names | {host.lower()},
     )
     if not logger.hasHandlers():
@@ -69,7 +104,7 @@ def admin(
     logger.setLevel(logging.INFO)
     with server.listen(host, port) as listener, suppress(KeyboardInterrupt):
         address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        say(f"Admin pages at http://{address}/ ({'with actions' if actions else 'read-only'}).")
+        say(f"Admin pages at http://{address}/ ({_RIGHTS[user.role]}).")
         if made_up:
             say(f"Sign in with this token: {made_up}")
         if not is_local:

@@ -1,6 +1,5 @@
 """Schedule options on the command line, made from `options.OPTIONS`."""
 
-import json
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, TypeVar
@@ -11,7 +10,15 @@ from celery import Celery
 from celery_taskq_beat.cli.instants import InstantReader
 from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.model import values
-from celery_taskq_beat.model.options import DURATIONS, EDITABLE, OPTIONS, REPEATED, Input
+from celery_taskq_beat.model.options import (
+    DURATIONS,
+    EDITABLE,
+    JSON_TYPES,
+    OPTIONS,
+    REPEATED,
+    Input,
+)
+from celery_taskq_beat.schedules.spec import from_json
 from celery_taskq_beat.timing.parsing import app_timezone, read_timezone
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -21,12 +28,8 @@ SEND_OPTIONS: dict[str, Callable[[str, object], object]] = {
     "priority": partial(values.count, most=255),
 }
 _FLAGS = {"static_payload": ("--payload", "--kwargs"), "tags": ("--tag",)}
-_JSON: dict[Input, tuple[type, str]] = {
-    "list": (list, """an array, such as '[7, "eu"]'"""),
-    "mapping": (dict, """an object, such as '{"key": "value"}'"""),
-}
 _METAVARS: dict[Input, str] = {
-    **dict.fromkeys(_JSON, "JSON"),
+    **dict.fromkeys(JSON_TYPES, "JSON"),
     **dict.fromkeys(DURATIONS, "DURATION"),
     "instant": "INSTANT",
     "choice": "CHOICE",
@@ -123,13 +126,5 @@ def _flags(name: str) -> tuple[str, ...]:
 def _read(name: str, _ctx: click.Context, _parameter: object, given: Any) -> Any:
     if given is None or given == ():
         return None
-    if OPTIONS[name].input not in _JSON:
-        return given
-    kind, example = _JSON[OPTIONS[name].input]
-    try:
-        value = json.loads(given.lstrip("\ufeff"))
-    except (ValueError, RecursionError) as error:
-        raise InvalidInput(f"{_flags(name)[0]} is not JSON ({error}). Give {example}.") from None
-    if not isinstance(value, kind):
-        raise InvalidInput(f"{_flags(name)[0]} is the wrong kind of JSON. Give {example}.")
-    return value
+    input = OPTIONS[name].input
+    return from_json(_flags(name)[0], given, input) if input in JSON_TYPES else given

@@ -32,6 +32,10 @@ Input = Literal[
 ]
 DURATIONS: tuple[Input, ...] = ("duration", "period")
 REPEATED: tuple[Input, ...] = ("tags", "exclusions")
+JSON_TYPES: dict[Input, tuple[type, str]] = {
+    "list": (list, """an array, such as '[7, "eu"]'"""),
+    "mapping": (dict, """an object, such as '{"key": "value"}'"""),
+}
 
 # These types differ between what users may give, what is stored, and what a handle shows.
 Duration = TypeVar("Duration")

@@ -1,5 +1,6 @@
 """A schedule as users describe it, checked and tidied. It imports nothing of the store."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -9,6 +10,7 @@ from typing import Any, Self
 from celery_taskq_beat.errors import InvalidInput, nearest, quoted
 from celery_taskq_beat.model import Kind, values
 from celery_taskq_beat.model.options import (
+    JSON_TYPES,
     OPTIONS,
     Input,
     Option,
@@ -38,6 +40,18 @@ def as_arguments(name: str, value: object) -> tuple[Any, ...]:
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
         raise InvalidInput(f"{name} is a {type(value).__name__}. Give a list or a tuple.")
     return tuple(values.items(name, value))
+
+
+def from_json(name: str, text: str, input: Input) -> Any:
+    """A list or a mapping as it is typed in a command or a form."""
+    kind, example = JSON_TYPES[input]
+    try:
+        value = json.loads(text.lstrip("\ufeff"))
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"{name} is not JSON ({error}). Give {example}.") from None
+    if not isinstance(value, kind):
+        raise InvalidInput(f"{name} is the wrong kind of JSON. Give {example}.")
+    return value
 
 
 def _factory_path(name: str, value: Any) -> str:

@@ -45,6 +45,15 @@ def package_version() -> str | None:
         return None
 
 
+def country_names() -> list[str]:
+    """For people to choose from. It is empty without `holidays`."""
+    try:
+        countries = _package().registry.COUNTRIES
+    except InvalidInput:
+        return []
+    return sorted(name.replace("_", " ").title() for name in countries)
+
+
 def calendar_hint(text: str) -> str:
     """A sentence for an item that only lacks the prefix, with a leading space, or nothing."""
     try:

@@ -48,7 +48,7 @@ def read_instant(
     if words.startswith("in "):
         return now + values.duration(field, words[3:])
     try:
-        day, clock, given = _parts(re.sub(r"([ap])\.m\.?", r"\1m", words), zone, now)
+        day, clock, given = _parts(_without_dots(words), zone, now)
         if not 1970 <= day.year <= 9000:
             raise InvalidInput("is out of range. Give a year from 1970 to 9000.")
         moment = _placed(day, clock, given or zone_named(zone), is_end)
@@ -57,6 +57,20 @@ def read_instant(
     if given is None and on_assumed_zone:
         on_assumed_zone(moment)
     return moment
+
+
+def read_time_of_day(text: str) -> time:
+    if readings := _clock_readings(_without_dots("".join(text.lower().split()))):
+        return readings[0].time()
+    raise InvalidInput(f"{quoted(text.strip())} is not a time of day. Write it like 09:00 or 5 pm.")
+
+
+def _without_dots(words: str) -> str:
+    return re.sub(r"([ap])\.m\.?", r"\1m", words)
+
+
+def _clock_readings(clock: str) -> list[datetime]:
+    return _readings(clock.replace(" ", "").replace("noon", "12:00"), _TIME_FORMATS)
 
 
 def _parts(words: str, default_zone: str, now: datetime) -> _Parts:
@@ -68,8 +82,7 @@ def _parts(words: str, default_zone: str, now: datetime) -> _Parts:
     if found is None:
         return _Parts(_day(words, zone_named(default_zone), now), None, None)
     before, after = words[: found.start()].strip(), words[found.end() :].strip()
-    clock = found[0].replace(" ", "").replace("noon", "12:00")
-    readings = _readings(clock, _TIME_FORMATS)
+    readings = _clock_readings(found[0])
     if not readings:
         raise InvalidInput(f"has no valid time of day. {_EXAMPLES}")
     zone = _zone(after) if before and after else None

@@ -56,6 +56,20 @@ def read_timezone(value: object) -> str:
     )
 
 
+def zone_of_city(text: str) -> str:
+    """As `read_timezone`, but it also takes a zone's city alone, if no other zone has it."""
+    city = f"/{'_'.join(text[:1000].lower().split())}"
+    zones = [name for name in zone_names() if name.lower().endswith(city)]
+    return read_timezone(zones[0] if len(zones) == 1 else text)
+
+
+@cache
+def zone_names() -> list[str]:
+    """The zones that are named after a place, for people to choose from."""
+    areas = ("Africa", "America", "Asia", "Atlantic", "Australia", "Europe", "Indian", "Pacific")
+    return ["UTC", *sorted(name for name in _names().values() if name.split("/")[0] in areas)]
+
+
 def _name_of(zone: tzinfo) -> object:
     if name := getattr(zone, "key", None) or getattr(zone, "zone", None):  # zoneinfo, pytz
         return name

@@ -96,7 +96,7 @@ def test_pages_allow_no_script_framing_or_other_host(operator):
 
 
 def test_a_huge_form_is_refused(operator):
-    assert operator.client.post("/sign-in", data={"token": "x" * 70_000}).status_code == 413
+    assert operator.client.post("/sign-in", data={"token": "x" * 500_001}).status_code == 413
 
 
 def test_the_command_serves_read_only_on_loopback(project, migrated_url):

@@ -1,0 +1,1 @@
+"""The pages that make, edit, delete and backfill schedules."""
