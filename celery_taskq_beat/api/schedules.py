@@ -115,7 +115,7 @@ def store_rows(
     for part in chunks(sorted(rows, key=lambda row: row.identity)):
         stored |= schedules.insert(link, [row for row in part if row.identity not in taken])
         # Another process may have inserted the same identity first.
-        edited = [row for row in part if not _is_stored_as(stored.get(row.identity), row)]
+        edited = [row for row in part if row.identity not in stored]
         locked = schedules.by_identity(link, [row.identity for row in edited], lock=True)
         changed = []
         for row in edited:
@@ -130,10 +130,6 @@ def store_rows(
             stored[row.identity] = new
         schedules.save(link, changed)
     return [stored[row.identity] for row in rows]
-
-
-def _is_stored_as(stored: ScheduleRow | None, given: ScheduleRow) -> bool:
-    return stored is not None and schedules.written(stored) == schedules.written(given)
 
 
 def _require_replaceable(runtime: Runtime, row: ScheduleRow, replace: bool) -> None:

@@ -31,7 +31,16 @@ def _named_tuple(cls: type[Row]) -> type[Row]:
     names.sort(key=lambda name: name in own)  # Those with a default must come last.
     base = namedtuple(cls.__name__, names, defaults=[own[n] for n in names if n in own])  # type: ignore[misc]
     methods = {n: own[n] for n in own if n not in (*names, "__dict__", "__weakref__")}
-    return type(cls.__name__, (base,), {**methods, "__slots__": ()})
+    places = {name: place for place, name in enumerate(names)}
+
+    def _replace(self: Any, **changes: Any) -> Any:
+        """Visits only the changed fields, where the stock method looks up every one."""
+        values = list(self)
+        for name in changes:
+            values[places[name]] = changes[name]
+        return tuple.__new__(type(self), values)
+
+    return type(cls.__name__, (base,), {**methods, "_replace": _replace, "__slots__": ()})
 
 
 class _OptionColumns(StoredOptions[float, tuple[str, ...], str, str]):
@@ -94,7 +103,8 @@ class ScheduleRow(Definition):
 
     @classmethod
     def new(cls, definition: Definition, now: datetime, **state: Any) -> "ScheduleRow":
-        return cls(**definition._asdict(), created_at=now, updated_at=now, **state)
+        # The two instants come first. By name, the rest would take several times as long.
+        return cls(now, now, *definition, **state)  # type: ignore[call-arg, misc]
 
     @property
     def identity(self) -> Identity:

@@ -47,7 +47,8 @@ from celery_taskq_beat.timing.calendars import PREFIX
 COLUMNS = tuple(name for name in ScheduleRow._fields if name in schedules.c)
 _WRITTEN = (*(name for name in COLUMNS if name != "id"), "success_check_at")
 _EDITED = ("id", *(name for name in _WRITTEN if name not in ("version", "run_count")))
-written = attrgetter(*_WRITTEN)
+_written = attrgetter(*_WRITTEN)
+_origin = attrgetter("created_at", "expression", "payload")  # tells our insert from a rival's
 _edited = attrgetter(*_EDITED)
 _STATE = tuple(name for name in _EDITED if name not in Definition._fields)
 _ACTORS_PER_QUERY = 20
@@ -238,12 +239,12 @@ def declared(link: Link) -> list[Declared]:
 def insert(link: Link, rows: Sequence[ScheduleRow]) -> dict[Identity, ScheduleRow]:
     """Leaves out rows whose identity is taken. Gives the others, with their ids."""
     given = {row.identity: row for row in rows}
-    ids = insert_rows(link, link.prepared(_insert), _WRITTEN, list(map(written, rows)))
+    ids = insert_rows(link, link.prepared(_insert), _WRITTEN, list(map(_written, rows)))
     if link.dialect.has_returning:
         stored = [given[actor, name]._replace(id=row_id) for actor, name, row_id in ids]
     else:
         found = by_identity(link, given).values()
-        stored = [row for row in found if row.created_at == given[row.identity].created_at]
+        stored = [row for row in found if _origin(row) == _origin(given[row.identity])]
     changes.record(link, list(map(of_creation, stored)))
     return {row.identity: row for row in stored}
 
