@@ -10,7 +10,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from celery.schedules import solar
 from sqlalchemy import event, make_url
 
 from celery_taskq_beat import cancel_scheduled, create_schedule, list_scheduled, schedule_once
@@ -158,7 +157,6 @@ def test_rows_carry_on_as_the_peer_would_have(app, beat, source, peer, kind):
         "declared": "in code",
         "celery.backend_cleanup": "obsolete",
         "clocked, done": "obsolete",
-        "dawn": "left out",
         "misfit": "left out",
     }
     assert report.counts.total() == len(theirs)
@@ -233,13 +231,11 @@ def test_beat_schema_says_where_the_tables_are(app, beat, source):
     assert by_name(app)["kolkata"].next_slots(50) == theirs["kolkata"]["slots"]
 
 
-def test_the_advice_for_a_solar_row_works(app, beat, own_source):
-    advice = reasons(import_from(DJANGO, own_source, app=app))["dawn"]
-    entry = eval(f"{{{advice.partition('its last run: ')[2]}}}", {"solar": solar})
-    assert (entry["dawn"]["schedule"].lat, entry["dawn"]["args"]) == (48.85, [1])
-    app.conf.beat_schedule |= entry
-    assert outcomes(import_from(DJANGO, own_source, app=app))["dawn"] == "in code"
-    assert by_name(app)["dawn"].last_fired_at == at(minutes=-5)
+def test_a_solar_row_keeps_its_event_place_and_last_run(app, beat, own_source):
+    import_from(DJANGO, own_source, app=app)
+    dawn = by_name(app)["dawn"]
+    assert dawn.expression == "solar sunrise at latitude 48.85, longitude 2.35"
+    assert (list(dawn.args), dawn.last_fired_at) == ([1], at(minutes=-5))
 
 
 def test_a_dry_run_says_the_same_and_neither_changes_the_source(app, beat, own_source):
@@ -356,7 +352,7 @@ def test_a_broken_row_is_listed_and_harms_no_other(app, beat, own_source, column
     report = import_from(DJANGO, own_source, app=app)
     assert reason in reasons(report)["routed"]
     assert "secret" not in reasons(report)["routed"]
-    assert {note.name for note in report.left_out} == {"routed", "dawn", "misfit"}
+    assert {note.name for note in report.left_out} == {"routed", "misfit"}
     assert "weekly" in by_name(app)
 
 
