@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         OneOff,
         ScheduledEntry,
         cancel_scheduled,
+        debounce,
         list_scheduled,
         reschedule,
         schedule_many,
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
         get_schedule,
         list_schedules,
     )
+    from celery_taskq_beat.api.syncing import SyncResult, sync_schedules
     from celery_taskq_beat.beat.scheduler import Scheduler
     from celery_taskq_beat.errors import (
         ConfigurationError,
@@ -84,6 +86,7 @@ __all__ = [
     "StoreError",
     "StoreNotReady",
     "StoreUnavailable",
+    "SyncResult",
     "TaskqError",
     "UnknownActor",
     "UnreadablePayload",
@@ -94,6 +97,7 @@ __all__ = [
     "create_schedules",
     "cron",
     "current_fire",
+    "debounce",
     "get_fire",
     "get_limit",
     "get_registered_crons",
@@ -112,6 +116,7 @@ __all__ = [
     "schedule_many",
     "schedule_once",
     "set_limit",
+    "sync_schedules",
 ]
 
 # The module of each public name. `__all__` is spelled out above for type checkers.
@@ -135,6 +140,7 @@ _MODULE_OF = {
     "OneOff": "api.one_offs",
     "ScheduledEntry": "api.one_offs",
     "cancel_scheduled": "api.one_offs",
+    "debounce": "api.one_offs",
     "list_scheduled": "api.one_offs",
     "schedule_many": "api.one_offs",
     "schedule_once": "api.one_offs",
@@ -142,6 +148,8 @@ _MODULE_OF = {
     "create_schedules": "api.schedules",
     "get_schedule": "api.schedules",
     "list_schedules": "api.schedules",
+    "SyncResult": "api.syncing",
+    "sync_schedules": "api.syncing",
     "Scheduler": "beat.scheduler",
     "ConfigurationError": "errors",
     "FactoryFailed": "errors",

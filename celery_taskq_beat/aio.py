@@ -17,7 +17,16 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from celery import Celery
 
 from celery_taskq_beat import compat
-from celery_taskq_beat.api import bulk, changes, fires, maintenance, one_offs, pauses, schedules
+from celery_taskq_beat.api import (
+    bulk,
+    changes,
+    fires,
+    maintenance,
+    one_offs,
+    pauses,
+    schedules,
+    syncing,
+)
 from celery_taskq_beat.api.handle import ScheduleFields, ScheduleHandle
 from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.fires import context
@@ -31,6 +40,7 @@ __all__ = [
     "cancel_scheduled",
     "create_schedule",
     "create_schedules",
+    "debounce",
     "get_fire",
     "get_limit",
     "get_schedule",
@@ -47,6 +57,7 @@ __all__ = [
     "schedule_many",
     "schedule_once",
     "set_limit",
+    "sync_schedules",
 ]
 
 P = ParamSpec("P")
@@ -70,6 +81,7 @@ class _Bridge:
     def __init__(self, connection: Any) -> None:
         self.dialect = connection.dialect
         self.engine = connection.sync_engine
+        self.get_transaction = connection.sync_connection.get_transaction
         self._connection = connection
         self._loop = asyncio.get_running_loop()
         self._requests: asyncio.Queue[tuple[Any, Any, Any] | None] = asyncio.Queue()
@@ -170,7 +182,7 @@ def _in_callers_context(
 
 def _likely_app(first: Any = None, /, app: Any = None, **named: Any) -> Celery:
     """The app that the plain call will find. An iterator is not read here: it may block."""
-    for name in ("actor", "one_offs", "specs"):
+    for name in ("actor", "signature", "one_offs", "specs"):
         first = named.get(name) if first is None else first
     if isinstance(first, list | tuple) and first:
         first = getattr(first[0], "actor", None)
@@ -275,10 +287,12 @@ def _handles(handles: list[ScheduleHandle]) -> list[AsyncScheduleHandle]:
 
 schedule_once = _in_callers_context(_awaitable(one_offs.schedule_once, _same))
 schedule_many = _in_callers_context(_awaitable(one_offs.schedule_many, _same))
+debounce = _in_callers_context(_awaitable(one_offs.debounce, _same))
 cancel_scheduled = _awaitable(one_offs.cancel_scheduled, _same)
 list_scheduled = _streamed(one_offs.list_scheduled, _same)
 create_schedule = _in_callers_context(_awaitable(schedules.create_schedule, _handle))
 create_schedules = _in_callers_context(_awaitable(schedules.create_schedules, _handles))
+sync_schedules = _in_callers_context(_awaitable(syncing.sync_schedules, _same))
 get_schedule = _awaitable(schedules.get_schedule, _handle)
 list_schedules = _streamed(schedules.list_schedules, _handle)
 get_fire = _awaitable(fires.get_fire, _same)

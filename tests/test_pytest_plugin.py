@@ -82,6 +82,8 @@ def test_an_async_session(taskq_app, tmp_path):
         async with AsyncSession(engine) as session:
             with ManualBeat(taskq_app, connection=session) as beat:
                 await aio.schedule_once("note", "kept", run_in=60, connection=session)
+                with pytest.raises(ConfigurationError, match="not committed yet"):
+                    beat.tick()
                 await session.commit()
                 return beat.advance(60)
 

@@ -98,6 +98,37 @@ def schedule_many(
     )
 
 
+def debounce(
+    signature: Any,
+    *,
+    run_key: str,
+    wait: timedelta | float,
+    max_wait: timedelta | float | None = None,
+    tags: Iterable[str] | None = None,
+    app: Celery | None = None,
+    connection: Any = None,
+) -> ScheduledEntry:
+    """Runs the latest call `wait` after it, and at most `max_wait` after the first."""
+    run_key, quiet = values.key("run_key", run_key), values.duration("wait", wait)
+    longest = values.optional(values.duration, "max_wait", max_wait)
+    if longest is not None and longest < quiet:
+        raise InvalidInput(
+            f"max_wait ({longest}) is shorter than wait ({quiet}). Give at least as much."
+        )
+    runtime = Runtime.of(app_of(signature, app))
+    headers = context.current(runtime)
+    with runtime.reading(connection) as link:
+        now = link.now()
+        is_one_statement = link.dialect.has_returning and current_author().is_application
+    one_off = OneOff(signature, run_in=quiet, run_key=run_key, tags=tags)
+    row = row_of(runtime, one_off, next(fire_ids(datetime.now(UTC))), now, headers)
+    policy_of(runtime.app, row.actor)
+    deadline = None if longest is None else now + longest
+    with runtime.writing(connection, one_statement=is_one_statement) as link:
+        run_at, replaced = pending_one_offs.debounce(link, row, deadline)
+    return _entry(row._replace(run_at=run_at), replaced)
+
+
 def cancel_scheduled(run_key: str, *, app: Celery | None = None, connection: Any = None) -> bool:
     """`True` if it removed the pending entry, which then never runs."""
     run_key = values.key("run_key", run_key)

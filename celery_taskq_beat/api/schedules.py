@@ -54,10 +54,7 @@ def create_schedules(
     connection: Any = None,
 ) -> list[ScheduleHandle]:
     """Stores all of them, or none."""
-    specs = values.items("specs", specs)
-    for spec in specs:
-        if not isinstance(spec, CronScheduleSpec):
-            raise InvalidInput(f"A spec is a {type(spec).__name__}. Give CronScheduleSpec objects.")
+    specs = listed_specs(specs)
     if not specs:
         return []
     runtime = Runtime.of(app_of(specs[0].actor, app))
@@ -83,6 +80,16 @@ def create_schedules(
     with runtime.writing(connection) as link:
         stored = store_rows(link, runtime, list(rows.values()), now, replace=replace)
     return [ScheduleHandle(runtime, row) for row in stored]
+
+
+def listed_specs(given: Iterable[CronScheduleSpec]) -> list[CronScheduleSpec]:
+    if not isinstance(given, Iterable) or isinstance(given, str | Mapping):
+        raise InvalidInput(f"specs is a {type(given).__name__}. Give a list of CronScheduleSpec.")
+    specs = values.items("specs", given)
+    for spec in specs:
+        if not isinstance(spec, CronScheduleSpec):
+            raise InvalidInput(f"A spec is a {type(spec).__name__}. Give CronScheduleSpec objects.")
+    return specs
 
 
 def definition_of(

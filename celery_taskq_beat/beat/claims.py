@@ -1,7 +1,7 @@
 """The transactions in which a beat wins due rows and writes their fires."""
 
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 
@@ -27,6 +27,7 @@ from celery_taskq_beat.store import (
     one_offs,
     pauses,
     schedules,
+    transfer,
     unstarted,
 )
 from celery_taskq_beat.store.due import Queue
@@ -44,7 +45,7 @@ class Claim:
     messages: list[Outgoing] = field(default_factory=list)
     activity: Activity = field(default_factory=Activity)
     has_changed: bool = False
-    was_locked_out: bool = False  # someone else was admitting one of the actors
+    was_locked_out: bool = False  # someone else held one of the actors or one-offs
     full_actors: Collection[str] = ()  # their one-offs must wait
 
 
@@ -113,10 +114,20 @@ class Claimer:
 
     def one_offs(self, rows: Sequence[OneOffRow]) -> Claim:
         policies, broken = self._policies({row.actor for row in rows})
-        calls = [broken.get(row.actor) or self._decoded(row.actor, row.payload) for row in rows]
+
+        def call_of(row: OneOffRow) -> Call | str:
+            return broken.get(row.actor) or self._decoded(row.actor, row.payload)
+
+        calls = list(map(call_of, rows))
         claim = Claim()
         with self._database.transaction() as link:
             versions = one_offs.lock(link, [row.run_key for row in rows])
+            if replaced := _replaced_but_due(link, rows, versions):
+                rows = [replaced.get(row.id, row) for row in rows]
+                calls = [
+                    call_of(row) if row.id in replaced else call
+                    for row, call in zip(rows, calls, strict=True)
+                ]
             paused = pauses.held_among(link, {row.actor for row in rows})
             identity_keys = {row.identity_key for row in rows}
             ledger = open_ledger(
@@ -138,7 +149,7 @@ class Claimer:
         claim.messages = [Outgoing(fire, 1, call) for fire, call in outcome.fires]
         claim.activity.events += outcome.events
         claim.has_changed = bool(outcome.claimed or outcome.waits)
-        claim.was_locked_out = bool(ledger.locked_out)
+        claim.was_locked_out = bool(ledger.locked_out) or len(versions) < len(rows)
         claim.full_actors = outcome.full_actors
         return claim
 
@@ -214,6 +225,24 @@ class Claimer:
             except InvalidInput as error:
                 broken[actor] = values.cause(error)
         return policies, broken
+
+
+def _replaced_but_due(
+    link: Link, rows: Sequence[OneOffRow], versions: Mapping[int, int]
+) -> dict[int, OneOffRow]:
+    """The locked entries that have changed since they were read, and are still due.
+
+    Were they left for the next tick, a steady stream of `debounce` calls would win every time.
+    """
+    changed = {row.run_key: row for row in rows if versions.get(row.id, row.version) != row.version}
+    if not changed:
+        return {}
+    latest, now = transfer.pending_one_offs(link, list(changed), lock=True), link.now()
+    return {
+        row.id: row
+        for run_key, row in latest.items()
+        if row.due_at <= now and row.actor == changed[run_key].actor
+    }
 
 
 def _is_current(link: Link, backfill: ScheduleRow) -> bool:

@@ -53,7 +53,8 @@ def why_stopped(row: ScheduleRow) -> str | None:
             f"{sentence(row.last_fire_error or 'unknown')} Mend that, then enable it."
         )
     if row.disabled_by == "code":
-        return "Disabled by its declaration, which has enabled=False."
+        source = "declaration" if row.owner == "code" else "spec in sync_schedules"
+        return f"Disabled by its {source}, which has enabled=False."
     if row.disabled_by:
         note = f": {row.disabled_note}" if row.disabled_note else ""
         return sentence(f"Disabled by an operator{note}")

@@ -1,6 +1,7 @@
 """Pending one-offs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import datetime
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from sqlalchemy import (
     Row,
     and_,
     bindparam,
+    case,
     func,
     literal_column,
     null,
@@ -58,14 +60,53 @@ def put(link: Link, rows: Sequence[OneOffRow]) -> set[str]:
     The application's own entries stay out of the audit trail. A single one of those takes a
     single statement, so it needs no transaction.
     """
-    if current_author().is_application:
+    with _audited(link, rows):
         return _put(link, rows)
-    times = dict(rows_among(link, _times, [row.run_key for row in rows]))
-    replaced = _put(link, rows)
-    changes.record(
-        link, [change_of(row, "scheduled", times.get(row.run_key), row.run_at) for row in rows]
-    )
-    return replaced
+
+
+def debounce(link: Link, row: OneOffRow, deadline: datetime | None) -> tuple[datetime, bool]:
+    """Like `put`, but no later than the earliest deadline that the pending entry was given.
+
+    Gives its `run_at`, and whether it replaced one. Without `RETURNING` it needs a transaction.
+    """
+    given = dict(zip(_WRITTEN, _written(row), strict=True)) | {"debounce_deadline": deadline}
+    with _audited(link, [row]):
+        result = link.execute(link.prepared(_debounce), given)
+        if not link.dialect.has_returning:
+            result = link.execute(link.prepared(_time_and_version), {"key": row.run_key})
+        run_at, version = result.one()
+    return run_at, version > 1
+
+
+def _debounce(link: Link) -> Executable:
+    def replacement(new: Any) -> dict[str, Any]:
+        # MySQL may show the deadline before or after its assignment. Both give the same times.
+        old, proposed = once.c.debounce_deadline, new.debounce_deadline
+        run_at = case((old < new.run_at, old), else_=new.run_at)
+        deadline = case((old < proposed, old), else_=func.coalesce(proposed, old))
+        times = {"run_at": run_at, "due_at": run_at, "debounce_deadline": deadline}
+        return _replacement(new) | times
+
+    upsert = link.dialect.upsert(once, ["run_key"], replacement).inline()
+    has_returning = link.dialect.has_returning
+    return upsert.returning(once.c.run_at, once.c.version) if has_returning else upsert
+
+
+def _time_and_version(_link: Link) -> Executable:
+    return select(once.c.run_at, once.c.version).where(once.c.run_key == bindparam("key"))
+
+
+@contextmanager
+def _audited(link: Link, rows: Sequence[OneOffRow]) -> Iterator[None]:
+    if current_author().is_application:
+        yield
+        return
+    run_keys = [row.run_key for row in rows]
+    before = dict(rows_among(link, _times, run_keys))
+    yield
+    after = dict(rows_among(link, _times, run_keys))
+    times = ((row, before.get(row.run_key), after.get(row.run_key)) for row in rows)
+    changes.record(link, [change_of(row, "scheduled", old, new) for row, old, new in times])
 
 
 def change_of(
@@ -93,10 +134,12 @@ def _put(link: Link, rows: Sequence[OneOffRow]) -> set[str]:
 
 
 def _upsert(link: Link) -> Insert:
-    def replacement(new: Any) -> dict[str, Any]:
-        return {name: new[name] for name in _REPLACED} | {"version": once.c.version + _ONE}
+    return link.dialect.upsert(once, ["run_key"], _replacement)
 
-    return link.dialect.upsert(once, ["run_key"], replacement)
+
+def _replacement(new: Any) -> dict[str, Any]:
+    replaced = {name: new[name] for name in _REPLACED}
+    return replaced | {"version": once.c.version + _ONE, "debounce_deadline": null()}
 
 
 def _put_one(link: Link) -> Executable:

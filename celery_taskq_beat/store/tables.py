@@ -196,6 +196,7 @@ once = Table(
     Column("tags", Lines),
     Column("payload", Payload, nullable=False),
     Column("error", Exact(None)),
+    Column("debounce_deadline", Instant),  # when the earliest `max_wait` of its calls runs out
     UniqueConstraint("run_key", name="taskq_once_run_key"),
     Index("taskq_once_due", "due_at", "id"),
     Index("taskq_once_run_at", "run_at", "id"),
