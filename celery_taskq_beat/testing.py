@@ -250,7 +250,9 @@ class ManualBeat:
 
     def tick(self) -> list[FiredTask]:
         """One tick, with one budget for factories. Declarations are read at the first."""
-        return self._tick()[0]
+        fired = self._tick()[0]
+        self._count_outcomes()
+        return fired
 
     def _tick(self) -> tuple[list[FiredTask], bool]:
         """Also tells whether anything was claimed or sent, in which case more may be due."""
@@ -287,6 +289,7 @@ class ManualBeat:
                     continue
                 return fired  # Slow factories have taken the clock past the end.
             if self.now >= end:
+                self._count_outcomes()
                 return fired
             with self._runtime.database.connect() as link:
                 upcoming = due.look(link).upcoming
@@ -296,6 +299,13 @@ class ManualBeat:
         """Runs fires here, as a worker would: a task's exception makes its fire `failed`."""
         for task in fired:
             run_inline(self._runtime, task.message)
+        if fired:
+            self._count_outcomes()
+
+    def _count_outcomes(self) -> None:
+        """A real beat would within seconds. A test wants handles and signals up to date at once."""
+        while self._beat and self._beat.outcome_counter.count_a_page():
+            pass
 
     def restart(self) -> None:
         """Stops in order. The next tick is a new beat's, which reads the app anew."""

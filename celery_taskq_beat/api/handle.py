@@ -90,6 +90,8 @@ class ScheduleFields(_Options):
     consecutive_failures: int = _column()
     last_fire_error: str | None = _column()
     last_fired_at: datetime | None = _column()
+    last_succeeded_at: datetime | None = _column()
+    failed_in_a_row: int = _column()
     run_count: int = _column()
     created_at: datetime = _column()
     updated_at: datetime = _column()

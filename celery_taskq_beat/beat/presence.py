@@ -8,6 +8,7 @@ from datetime import datetime
 from celery_taskq_beat.model import HEARTBEAT
 from celery_taskq_beat.model.events import Activity, EventName, about_schedule
 from celery_taskq_beat.model.rows import Identity
+from celery_taskq_beat.publisher.address import broker_address
 from celery_taskq_beat.rules.reconcile import ruling_fingerprint
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.schedules import reconciling
@@ -44,12 +45,15 @@ class BeatPresence:
         self._declarations = declarations
         self._reporter = reporter
         self._id = reporter.worker_id
+        self._broker = broker_address(runtime.app)
+        self._other_brokers: set[str | None] = set()  # already logged
         self._start_fires = _StartFires(database, declarations.fingerprint)
         self._joined_at: float | None = None
         self._beaten_at = -math.inf
         self._has_reconciled = False
         self._shadowed: list[Identity] = []  # declared, but an operator's schedule has the name
         self._withheld: list[Identity] = []  # to hand to the operator once older beats stop
+        self._unusable: list[str] = []  # what reconciling found wrong with declarations
         self._may_rule_from = -math.inf
 
     @property
@@ -72,14 +76,15 @@ class BeatPresence:
             with self._database.transaction() as link:
                 beats.remember_fingerprint(link, fingerprint)
                 beats.forget_dead(link)
-            self._start_fires.note_peers(lambda link: beats.heartbeat(link, self._id, fingerprint))
+            self._start_fires.note_peers(self._heartbeat)
             # After an outage every beat looks dead, until each has had time to say otherwise.
             self._may_rule_from = now + 3 * _HEARTBEAT if self.has_started else now
         with self._database.connect() as link:
-            beats.heartbeat(link, self._id, fingerprint)
+            self._heartbeat(link)
             live = beats.live(link)
             applied = beats.read_tenancy(link).fingerprint
             is_unshadowed = len(schedules.by_identity(link, self._shadowed)) < len(self._shadowed)
+        self._compare_brokers(live)
         is_stale = applied != fingerprint or not self._has_reconciled or is_unshadowed
         is_stale |= bool(self._withheld) and all(beat.revision for beat in live)
         may_rule = now >= self._may_rule_from or applied is None
@@ -95,6 +100,21 @@ class BeatPresence:
                 "taskq ready: beat %s, %d declared, store %s", self._id, count, self._database
             )
         return True
+
+    def _heartbeat(self, link: Link) -> None:
+        declared = self._declarations
+        refusals = [*declared.problems, *self._unusable]
+        beats.heartbeat(link, self._id, declared.fingerprint, self._broker, refusals)
+
+    def _compare_brokers(self, live: list[beats.LiveBeat]) -> None:
+        others = {beat.broker: beat.id for beat in live if beat.broker not in (None, self._broker)}
+        for broker in others.keys() - self._other_brokers:
+            logger.error(
+                "This beat sends to %s, but the beat %s on the same store sends to %s. Each fire "
+                "goes to only one of them. Stop the wrong beat, or give its environment a "
+                "taskq_url of its own.", self._broker, others[broker], broker,
+            )  # fmt: skip
+        self._other_brokers = set(others)
 
     def lose_touch(self) -> None:
         self._joined_at = None
@@ -127,11 +147,18 @@ class BeatPresence:
             changes = reconciling.apply(
                 link, app, declarations, revert_auto_disables=not self._has_reconciled
             )
+            if changes.problems != self._unusable:
+                self._unusable = changes.problems
+                self._heartbeat(link)
         self._has_reconciled, self._shadowed = True, changes.shadowed
         self._withheld = changes.withheld
         counts = [len(rows) for rows in (changes.created, changes.updated, changes.retired)]
         if any(counts):
             logger.info("Declarations applied: %d created, %d updated, %d retired", *counts)
+        for actor, name in changes.retired:
+            logger.warning(
+                "The schedule %r of %r is no longer declared, so it is retired.", name, actor
+            )
         for problem in changes.problems:
             logger.error("%s", problem)
         for warning in changes.warnings:

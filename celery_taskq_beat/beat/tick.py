@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from celery_taskq_beat.beat import due_work
@@ -21,6 +22,7 @@ from celery_taskq_beat.beat.dispatch import Dispatcher
 from celery_taskq_beat.beat.due_work import DueCursor, DueReader
 from celery_taskq_beat.beat.factories import Factories
 from celery_taskq_beat.beat.healing import Healer
+from celery_taskq_beat.beat.outcomes import OutcomeCounter
 from celery_taskq_beat.beat.pausing import PauseKeeper
 from celery_taskq_beat.beat.planning import plan_rows
 from celery_taskq_beat.beat.presence import BeatPresence
@@ -30,6 +32,7 @@ from celery_taskq_beat.model import HEARTBEAT
 from celery_taskq_beat.model.rows import ScheduleRow
 from celery_taskq_beat.publisher.outbox import Outbox, Sender, process_name
 from celery_taskq_beat.publisher.survey import Surveyor
+from celery_taskq_beat.reports.health import findings_by_kind
 from celery_taskq_beat.rules.claims import Plan
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.schedules.declarations import Declarations
@@ -97,6 +100,7 @@ class Beat:
         self._backoff = Backoff()
         self._pauses = PauseKeeper(database)
         self._healer = surveyor and Healer(runtime, database, surveyor)
+        self.outcome_counter = OutcomeCounter(runtime, database, self._reporter)
         # These may change what is due, so they come first. The others must not delay a fire.
         self._chores_before_firing: list[Chore] = [
             DeadWorkerCheck(database),
@@ -104,6 +108,7 @@ class Beat:
             ClockCheck(database),
             ZoneCheck(database, runtime.monotonic),
             CalendarCheck(database),
+            self.outcome_counter,  # It must run while the broker is down too, and gives way itself.
         ]
         self._chores_after_firing: list[Chore] = [
             *([self._healer] if self._healer else []),
@@ -124,7 +129,7 @@ class Beat:
             logger.error("%s", problem)
         for warning in declarations.warnings:
             logger.warning("%s", warning)
-        self._reporter.beat_started()
+        self._reporter.beat_started(partial(findings_by_kind, runtime))
 
     def tick(self) -> float:
         """Gives the seconds to sleep. Once beat has started, only a damaged store ends it."""

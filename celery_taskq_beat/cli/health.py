@@ -23,20 +23,25 @@ if TYPE_CHECKING:
     metavar="DURATION",
     help="With --local: how old the latest tick may be; 60s by default.",
 )
+@click.option("--strict", is_flag=True, help="Also exit with 1 for a warning.")
 @json_option
 @click.pass_context
-def status(ctx: click.Context, local: bool, max_age: str | None, as_json: bool) -> None:
-    """Say whether things are firing, and what to mend.
+def status(
+    ctx: click.Context, local: bool, max_age: str | None, strict: bool, as_json: bool
+) -> None:
+    """Say whether jobs are running, and what to mend.
 
-    It exits with 1 if the store cannot be used, no beat is alive, or fires are overdue.
+    It exits with 1 for a problem, such as no live beat, overdue fires or a task that keeps failing.
     """
     if max_age is not None and not local:
         raise click.UsageError("--max-age goes with --local.")
+    if strict and local:
+        raise click.UsageError("--local has no warnings, so --strict does not go with it.")
     if local:
-        is_healthy = _check_host(values.period("--max-age", max_age or 60), as_json)
+        passes = _check_host(values.period("--max-age", max_age or 60), as_json)
     else:
-        is_healthy = _check_store(as_json)
-    ctx.exit(0 if is_healthy else 1)
+        passes = _check_store(strict, as_json)
+    ctx.exit(0 if passes else 1)
 
 
 def _check_host(max_age: timedelta, as_json: bool) -> bool:
@@ -55,27 +60,32 @@ def _check_host(max_age: timedelta, as_json: bool) -> bool:
     return is_ticking
 
 
-def _check_store(as_json: bool) -> bool:
+def _check_store(strict: bool, as_json: bool) -> bool:
     from celery_taskq_beat.reports.health import status as read_status
 
     found = read_status(current_app())
+    passes = not (found.findings if strict else found.problems)
     if as_json:
-        print_json({"healthy": found.is_healthy, **asdict(found)})
-        return found.is_healthy
-    if found.problems:
-        say("NOT HEALTHY")
-    else:
-        say(
-            f"Healthy, with {counted(len(found.warnings), 'warning')}."
-            if found.warnings
-            else "Healthy."
-        )
+        record = {name: value for name, value in asdict(found).items() if name != "concerned"}
+        texts = {"problems": found.problems, "warnings": found.warnings}
+        print_json({"healthy": found.is_healthy, **texts, **record})
+        return passes
+    say(_verdict(found))
     print_bullets("Problems", map(in_shell_words, found.problems))
     print_bullets("Warnings", found.warnings)
     if found.now:
         say()
         print_fields(_figures(found))
-    return found.is_healthy
+    return passes
+
+
+def _verdict(found: "Status") -> str:
+    if found.problems:
+        return "NOT HEALTHY"
+    warnings = counted(len(found.warnings), "warning")
+    if not found.is_healthy:
+        return f"NEEDS A LOOK: {warnings}."
+    return f"Healthy, with {warnings}." if found.warnings else "Healthy."
 
 
 def _figures(found: "Status") -> dict[str, object]:

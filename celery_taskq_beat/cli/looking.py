@@ -131,6 +131,8 @@ def _details(handle: ScheduleHandle, now: datetime) -> dict[str, Any]:
     window = "" if handle.catch_up != "all" else f", up to {span(handle.catch_up_window)} back"
     return {
         "Last fired": at(handle.last_fired_at) or "never",
+        "Last success": at(handle.last_succeeded_at),
+        "Failed runs": f"{handle.failed_in_a_row:,} in a row" if handle.failed_in_a_row else None,
         "Runs": f"{handle.run_count:,}" + (f" of {handle.max_runs:,}" if handle.max_runs else ""),
         "Failures": f"{strikes} in a row" if strikes else None,
         "Last error": handle.last_fire_error,

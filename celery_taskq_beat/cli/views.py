@@ -19,6 +19,7 @@ _RECORDED = (
     *STORED_OPTIONS,
     *("owner", "disabled_by"),
     *("disabled_note", "next_slot", "next_fire_at", "last_fired_at", "run_count"),
+    *("last_succeeded_at", "failed_in_a_row"),
     *("consecutive_failures", "last_fire_error", "created_at", "updated_at"),
 )
 _SOURCES = {

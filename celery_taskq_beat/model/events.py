@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
-from celery_taskq_beat.model import NewFire
+from celery_taskq_beat.model import FireState, NewFire, Source
 from celery_taskq_beat.model.rows import ScheduleRow
 
 EventName = Literal[
@@ -46,6 +46,25 @@ def about_fire(event: EventName, fire: NewFire, **details: Any) -> Event:
     return Event(event, fire.actor, fire.name, fire.schedule_id, fire.slot, details)
 
 
+class FinishedFire(NamedTuple):
+    """The fields are columns of the fires table."""
+
+    seen_at: datetime  # when its end was recorded
+    id: str
+    state: FireState
+    actor: str
+    name: str | None
+    schedule_id: int | None
+    run_key: str | None
+    source: Source
+    slot: datetime
+    task_id: str
+    sent_at: datetime | None
+    started_at: datetime | None
+    finished_at: datetime | None
+    error: str | None
+
+
 @dataclass
 class Activity:
     """What one claim or call did, for logs, signals and metrics."""
@@ -53,4 +72,5 @@ class Activity:
     events: list[Event] = field(default_factory=list)
     fired: list[NewFire] = field(default_factory=list)  # confirmed by the broker
     lost_claims: list[str] = field(default_factory=list)  # the actor of each
+    finished: list[FinishedFire] = field(default_factory=list)  # as workers recorded them
     at: datetime | None = None  # the store's time at the claim

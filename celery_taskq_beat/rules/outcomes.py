@@ -1,32 +1,14 @@
 """A schedule's tally of how its fires have ended, and when its next success is due."""
 
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from celery_taskq_beat.model import UNSUCCESSFUL, FireState, Source
+from celery_taskq_beat.model import UNSUCCESSFUL
+from celery_taskq_beat.model.events import FinishedFire
 from celery_taskq_beat.model.rows import ScheduleRow
 
 # From this many in a row, failures are a problem and suppressions a warning.
 KEEPS_HAPPENING = 3
-
-
-class FinishedFire(NamedTuple):
-    """The fields are columns of the fires table."""
-
-    seen_at: datetime  # when its end was recorded
-    id: str
-    state: FireState
-    actor: str
-    name: str | None
-    schedule_id: int | None
-    run_key: str | None
-    source: Source
-    slot: datetime
-    task_id: str
-    sent_at: datetime | None
-    started_at: datetime | None
-    finished_at: datetime | None
-    error: str | None
 
 
 class Tally(NamedTuple):
@@ -54,16 +36,23 @@ def after(tally: Tally, fire: FinishedFire) -> Tally:
     )
 
 
-def success_due_at(row: ScheduleRow) -> datetime | None:
-    """`None` unless a success is expected. None is, of a schedule that was stopped on purpose."""
-    if row.expect_success_within is None or row.retired:
-        return None
-    if row.disabled_by in ("operator", "code") or row.state == "finished":
-        return None
-    since = max(filter(None, (row.last_succeeded_at or row.created_at, row.start_at)))
-    return later_by(since, row.expect_success_within)
+def check_success(
+    row: ScheduleRow, tally: Tally, now: datetime
+) -> tuple[datetime | None, datetime | None]:
+    """Since when the schedule's success is overdue, if it is, and when to check again."""
+    if row.expect_success_within is None:
+        return None, None
+    within = row.expect_success_within
+    since = tally.last_succeeded_at or row.created_at
+    due_at = _later_by(max(since, row.start_at or since), within)
+    # No success is expected of a schedule that was stopped on purpose.
+    is_expected = not row.retired and (row.due_at is not None or row.disabled_by == "auto")
+    if is_expected and due_at > now:
+        return None, due_at
+    # A success from now on ends the finding, and cannot itself be too old before this check.
+    return due_at if is_expected else None, _later_by(now, within)
 
 
-def later_by(moment: datetime, seconds: float) -> datetime:
-    latest = datetime(9999, 1, 1, tzinfo=moment.tzinfo)
+def _later_by(moment: datetime, seconds: float) -> datetime:
+    latest = datetime(9999, 1, 1, tzinfo=UTC)
     return moment + min(timedelta(seconds=seconds), latest - moment)

@@ -67,7 +67,8 @@ def refusals_of(beat: LiveBeat) -> tuple[int, list[str]]:
 
 
 def _heartbeat(link: Link) -> Executable:
-    insert = link.dialect.upsert(beats, ["id"], lambda new: {"seen_at": new.seen_at})
+    changing = ("seen_at", "refusals")
+    insert = link.dialect.upsert(beats, ["id"], lambda new: {n: new[n] for n in changing})
     return insert.values(revision=HEAD, started_at=link.clock(), seen_at=link.clock())
 
 

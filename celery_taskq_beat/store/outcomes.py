@@ -8,10 +8,21 @@ from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from sqlalchemy import Executable, Insert, bindparam, func, literal_column, select, union_all
+from sqlalchemy import (
+    Executable,
+    Insert,
+    and_,
+    bindparam,
+    func,
+    literal_column,
+    or_,
+    select,
+    union_all,
+)
 
 from celery_taskq_beat.model import UNFINISHED, FireState
-from celery_taskq_beat.rules.outcomes import FinishedFire, Tally
+from celery_taskq_beat.model.events import FinishedFire
+from celery_taskq_beat.rules.outcomes import Tally
 from celery_taskq_beat.store.engine.bulk import insert_rows, update_rows
 from celery_taskq_beat.store.engine.dialects import by_index
 from celery_taskq_beat.store.engine.link import Link
@@ -38,6 +49,12 @@ IS_FAILING = schedules.c.id.in_(
     select(tallies.c.schedule_id).where(
         tallies.c.last_mishap.is_not(None), tallies.c.failed_in_a_row > literal_column("0")
     )
+)
+# As `rules.outcomes.check_success` has it. With this, a disable ends the finding at once.
+EXPECTS_SUCCESS = and_(
+    schedules.c.expect_success_within.is_not(None),
+    ~schedules.c.retired,
+    or_(schedules.c.due_at.is_not(None), schedules.c.disabled_by == "auto").is_(True),
 )
 
 
@@ -105,6 +122,9 @@ def step_back(link: Link, now: datetime) -> None:
     """After the clock was ahead. A success in the future would hide every later failure."""
     succeeded_at = tallies.c.last_succeeded_at
     link.execute(tallies.update().where(succeeded_at > now).values(last_succeeded_at=now))
+    link.execute(counted.delete().where(counted.c.seen_at > now))
+    check_at = schedules.c.success_check_at
+    link.execute(schedules.update().where(check_at > now).values(success_check_at=now))
 
 
 def tallies_of(link: Link, schedule_ids: Collection[int]) -> dict[int, Tally]:

@@ -52,9 +52,12 @@ def last_ends(link: Link) -> dict[str | None, datetime]:
     return {actor or None: until for actor, until in link.execute(ended)}
 
 
-def not_paused(link: Link, actor: ColumnElement[str]) -> ColumnElement[bool]:
+def not_paused(
+    link: Link, actor: ColumnElement[str], within: timedelta = timedelta()
+) -> ColumnElement[bool]:
+    """No pause holds the actor, and none has `within` that time."""
     holds = (_c.actor == actor) | (_c.actor == _EVERYTHING)
-    return ~exists().where(holds, _c.until > link.clock())
+    return ~exists().where(holds, _c.until > link.clock(-within))
 
 
 def deadlines() -> Select[Any]:

@@ -26,6 +26,9 @@ _CHANNELS: dict[EventName, tuple[int, Any]] = {
     "cron-overlap-suppressed": (logging.INFO, signals.cron_overlap_suppressed),
     "singleton-collision": (logging.INFO, signals.singleton_collision),
     "max-pending-exceeded": (logging.WARNING, signals.max_pending_exceeded),
+    "run failed": (logging.WARNING, signals.run_failed),
+    "run lost": (logging.ERROR, signals.run_lost),
+    "success overdue": (logging.ERROR, signals.success_overdue),
 }
 
 
@@ -50,6 +53,8 @@ def _log(event: Event, worker_id: str) -> None:
     level, _ = _CHANNELS[event.event]
     if logger.isEnabledFor(level):
         fields = _fields(event, worker_id)
+        if event.event == "run failed":
+            del fields["error"]  # A task's exception may quote its arguments.
         pairs = (f"{key}={_shown(value)}" for key, value in fields.items() if value is not None)
         text = " ".join(pairs)
         fields["schedule_name"] = fields.pop("name")  # A record keeps `name` for its logger.

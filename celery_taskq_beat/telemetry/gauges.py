@@ -23,9 +23,18 @@ logger = logging.getLogger(__name__)
 STORE_TIMEOUT = 2
 _QUIET_AFTER_FAILURE = 1  # seconds, so that one collection waits for a silent store only once
 
-Values = Mapping[tuple[str, ...], float]  # by the values of the labels
+Values = Mapping[Any, float]  # by the tuple of the labels' values
 
-_STORE_GAUGES: dict[str, tuple[str, str, tuple[str, ...], Callable[[Link], Values]]] = {
+Read = Callable[[Link], Values]
+
+_STORE_GAUGES: dict[str, tuple[str, str, tuple[str, ...], Read | None]] = {
+    # The reports lie above this package, so beat passes in the function that reads this one.
+    "taskq.health.findings": (
+        "{item}",
+        "What `status` finds, as the number of things that each finding is about",
+        ("kind", "severity"),
+        None,
+    ),
     "taskq.cron.consecutive_failures": (
         "{strike}",
         "The most strikes on any one schedule",
@@ -50,6 +59,12 @@ _STORE_GAUGES: dict[str, tuple[str, str, tuple[str, ...], Callable[[Link], Value
         ("actor",),
         lambda link: {(actor,): age for actor, (_, age) in gauges.backlog(link).items()},
     ),
+    "taskq.cron.overdue_successes": (
+        "{schedule}",
+        "Schedules that have gone longer than expected with no success",
+        ("actor",),
+        lambda link: {(actor,): n for actor, n in gauges.overdue_successes(link).items()},
+    ),
     "taskq.beat.live": (
         "{beat}",
         "Beats with a recent heartbeat in the store",
@@ -63,8 +78,9 @@ _running: WeakKeyDictionary[MeterProvider, list["Gauges"]] = WeakKeyDictionary()
 
 
 class Gauges:
-    def __init__(self, database: Database, monotonic: Callable[[], float]) -> None:
+    def __init__(self, database: Database, monotonic: Callable[[], float], findings: Read) -> None:
         self._database = database
+        self._findings = findings
         self._monotonic = monotonic
         self._ticked_at = monotonic()
         self._quiet_until = -math.inf
@@ -85,8 +101,11 @@ class Gauges:
                 running.remove(self)
         self._database.close()
 
+    def seconds_since_tick(self) -> float:
+        return self._monotonic() - self._ticked_at
+
     def tick_age(self) -> list[Observation]:
-        return [Observation(self._monotonic() - self._ticked_at)]
+        return [Observation(self.seconds_since_tick())]
 
     def from_store(self, name: str) -> list[Observation]:
         """Nothing in an outage, since any number would be a guess."""
@@ -96,7 +115,7 @@ class Gauges:
             return []
         try:
             with self._database.connect() as link:
-                values = read(link)
+                values = (read or self._findings)(link)
         except StoreError as error:
             logger.debug("Gauges are not read: %s", error)
             self._quiet_until = time.monotonic() + _QUIET_AFTER_FAILURE

@@ -13,7 +13,7 @@ from celery_taskq_beat.telemetry.meters import meters_of
 from celery_taskq_beat.telemetry.prometheus import Endpoint
 
 if TYPE_CHECKING:
-    from celery_taskq_beat.telemetry.gauges import Gauges
+    from celery_taskq_beat.telemetry.gauges import Gauges, Read
     from celery_taskq_beat.telemetry.spans import Spans
 
 
@@ -23,7 +23,7 @@ class Reporter:
     def __init__(self, runtime: Runtime, worker_id: str) -> None:
         self.worker_id = worker_id
         self._runtime = runtime
-        self._is_beat = False
+        self._findings: Read | None = None  # only in a beat
         self._endpoint: Endpoint | None = None
         self._gauges: Gauges | None = None
         self._spans: Spans | None = None
@@ -46,12 +46,12 @@ class Reporter:
             meters_of(provider).record(activity)
         announce(activity, self.worker_id)
 
-    def beat_started(self) -> None:
+    def beat_started(self, findings: "Read") -> None:
         """Only a beat has gauges, and only a real one opens the Prometheus endpoint."""
         settings = self._runtime.settings
         if settings.metrics_port and not self._runtime.is_manual:
-            self._endpoint = Endpoint(settings.metrics_host, settings.metrics_port)
-        self._is_beat = True
+            self._endpoint = Endpoint(settings.metrics_host, settings.metrics_port, self._tick_age)
+        self._findings = findings
         self._offer_gauges()
 
     def tick_ended(self, seconds: float) -> None:
@@ -65,19 +65,23 @@ class Reporter:
         for part in (self._endpoint, self._gauges):
             if part:
                 part.close()
-        self._is_beat = False
-        self._endpoint = self._gauges = None
+        self._findings = self._endpoint = self._gauges = None
+
+    def _tick_age(self) -> float:
+        return self._gauges.seconds_since_tick() if self._gauges else 0
 
     def _meter_providers(self) -> list[Any]:
         found = providers.meter_provider(), self._endpoint and self._endpoint.provider
         return [provider for provider in found if provider]
 
     def _offer_gauges(self) -> None:
-        for provider in self._meter_providers() if self._is_beat else ():
+        if self._findings is None:
+            return
+        for provider in self._meter_providers():
             if self._gauges is None:
                 from celery_taskq_beat.telemetry.gauges import STORE_TIMEOUT, Gauges
 
                 # On a pool of their own, a scrape takes nothing from the tick, and gives up sooner.
                 own = self._runtime.database.with_timeout(STORE_TIMEOUT)
-                self._gauges = Gauges(own, self._runtime.monotonic)
+                self._gauges = Gauges(own, self._runtime.monotonic, self._findings)
             self._gauges.offer_to(provider)

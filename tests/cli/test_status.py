@@ -66,9 +66,9 @@ def test_what_is_overdue_and_how_late(taskq, beat_on_each):
 def test_a_held_slot_is_overdue_only_once_its_turn_has_long_come(beat_on_each):
     create_schedule(CHARGE, 60, overlap="buffer_all")
     [first] = beat_on_each.advance(minutes=5)
-    assert (status().is_healthy, status().waiting.held_schedules) == (True, Count(1))
+    assert (status().problems, status().waiting.held_schedules) == ((), Count(1))
     beat_on_each.run(first)
-    assert status().is_healthy
+    assert not status().problems
     stall(beat_on_each, minutes=2)
     assert (status().overdue_schedules.count, status().waiting.held_schedules) == (
         Count(1),
@@ -83,7 +83,7 @@ def test_blocked_one_offs_are_not_overdue_and_hide_none_that_are(beat_on_each, s
     [first] = beat_on_each.advance(minutes=5)
     beat_on_each.run(first)
     found = status()
-    assert found.is_healthy
+    assert not found.problems
     assert found.waiting.blocked_actors == ("billing.decline", "solo")
     assert str(found.waiting.blocked_one_offs) == str(found.pending_one_offs) == "5+"
     assert found.caps == {"billing.decline": 0}
@@ -103,7 +103,7 @@ def test_unreadable_rows_and_retries_are_warnings(beat_on_each, migrated_url):
         execute(migrated_url, table.update().values(payload=b"rubbish"))
     beat_on_each.advance(minutes=10)
     found = status()
-    assert found.is_healthy
+    assert not found.problems
     assert found.waiting.postponed_one_offs == found.waiting.postponed_fires == Count(1)
     assert found.failing_schedules.examples == ((CHARGE, "daily"),)
     assert found.auto_disabled_schedules.examples == ((CHARGE, "often"),)
@@ -120,9 +120,9 @@ def test_silent_workers_are_told_from_a_queue_that_none_consumes(beat_on_each):
     beat_on_each.run(declined)
     found = status()
     assert (found.workers.report_back, found.failed_fires) == (True, Count(1))
-    assert "1 fire sent over a minute ago and not started" in found.warnings[0]
+    assert "1 fire sent and not started for 1 min 59 s: billing.charge" in found.warnings[0]
     beat_on_each.advance(timedelta(days=1, seconds=1))
-    assert status().warnings == ()
+    assert [each.kind for each in status().findings] == ["not_started"]
 
 
 @on_sqlite

@@ -183,4 +183,4 @@ def test_a_missing_extra_is_named(app, monkeypatch):
     app.conf.taskq_metrics_port = 9464
     runtime = Runtime(app)
     with pytest.raises(ConfigurationError, match="'otel' extra"):
-        Reporter(runtime, "beat").beat_started()
+        Reporter(runtime, "beat").beat_started(lambda link: {})

@@ -5,8 +5,11 @@ from typing import Any
 
 from sqlalchemy import Executable, func, literal_column, select, union_all
 
+from celery_taskq_beat.rules.owed import ON_TIME
 from celery_taskq_beat.store.engine.link import Link
-from celery_taskq_beat.store.tables import fires, once, schedules
+from celery_taskq_beat.store.outcomes import EXPECTS_SUCCESS
+from celery_taskq_beat.store.pauses import not_paused
+from celery_taskq_beat.store.tables import fires, once, schedules, tallies
 
 MOST = 100_000
 
@@ -36,10 +39,22 @@ def _disabled(_link: Link) -> Executable:
     return select(*rows.c, func.count()).group_by(*rows.c)
 
 
+def overdue_successes(link: Link) -> dict[str, int]:
+    return dict(link.execute(link.prepared(_overdue_successes)).all())
+
+
+def _overdue_successes(_link: Link) -> Executable:
+    since, its_own = tallies.c.overdue_since, tallies.c.schedule_id == schedules.c.id
+    tallied = select(schedules.c.actor).join_from(tallies, schedules, its_own)
+    rows = _bounded(tallied.where(since.is_not(None), EXPECTS_SUCCESS), since)
+    return select(rows.c.actor, func.count()).group_by(rows.c.actor)
+
+
 def backlog(link: Link) -> dict[str, tuple[int, float]]:
     """By actor: how much is due and not yet sent, and the seconds that the oldest has waited.
 
-    A slot that waits for its schedule's previous fire is not counted.
+    A slot that waits for its schedule's previous fire is not counted. Nor is what a pause holds,
+    until a minute after the pause.
     """
     found: list[tuple[str, int, datetime, datetime]] = list(link.execute(link.prepared(_backlog)))
     return {actor: (count, (now - oldest).total_seconds()) for actor, count, oldest, now in found}
@@ -48,7 +63,8 @@ def backlog(link: Link) -> dict[str, tuple[int, float]]:
 def _backlog(link: Link) -> Executable:
     def due(table: Any, *conditions: Any) -> Any:
         query = select(table.c.actor, table.c.due_at).where(table.c.due_at <= link.clock())
-        return _bounded(query.where(*conditions), table.c.due_at)
+        is_expected = not_paused(link, table.c.actor, within=ON_TIME)
+        return _bounded(query.where(is_expected, *conditions), table.c.due_at)
 
     unsent = select(fires.c.actor, fires.c.created_at).where(fires.c.state == "unsent")
     parts = due(schedules, ~schedules.c.held), due(once), _bounded(unsent, fires.c.seen_at)
