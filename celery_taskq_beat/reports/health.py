@@ -7,6 +7,7 @@ from celery import Celery
 
 from celery_taskq_beat.errors import StoreError
 from celery_taskq_beat.reports.findings import CHECK_BEAT, START_BEAT, findings
+from celery_taskq_beat.reports.following import source_findings
 from celery_taskq_beat.reports.status import RECENT, Finding, Status, StoreStatus, read_status
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import schema
@@ -41,5 +42,6 @@ def findings_by_kind(runtime: Runtime, link: Link) -> Counter[tuple[str, ...]]:
 
 def _assess(runtime: Runtime, link: Link) -> Status:
     found = read_status(runtime, link, StoreStatus(str(runtime.database), "ready"))
-    problems_first = sorted(findings(found, runtime), key=lambda each: each.severity)
+    judged = [*findings(found, runtime), *source_findings(runtime, link)]
+    problems_first = sorted(judged, key=lambda each: each.severity)
     return replace(found, findings=tuple(problems_first))
