@@ -4,6 +4,7 @@ import re
 import statistics
 import sys
 from html import unescape
+from urllib.parse import urlencode
 from zoneinfo import available_timezones
 
 from sqlalchemy import select
@@ -13,6 +14,7 @@ from benchmarks.harness.report import Figure, main, progress
 from benchmarks.harness.rows import clone_rows
 from benchmarks.harness.stage import seconds_of, stage
 from celery_taskq_beat import CronScheduleSpec, create_schedules, schedule_once
+from celery_taskq_beat.admin.filters import link_to
 from celery_taskq_beat.admin.site import Site
 from celery_taskq_beat.admin.visit import Visit
 from celery_taskq_beat.reports.health import status
@@ -21,7 +23,7 @@ from celery_taskq_beat.store import tables
 from tests.support.databases import execute
 
 SIZES = {"schedules": 100_000, "one_offs": 1_000_000, "fires": 1_000_000}
-TINY = (100, 1000, 1000)  # enough to fill a page, with as many fires to a schedule
+TINY = (100, 1500, 1500)  # enough to fill each list's page
 MOST_TIMINGS = 5000
 LIMIT = 3
 
@@ -37,6 +39,21 @@ FROM (
         CASE WHEN (s.id + n) % 50 = 0 THEN 'failed' ELSE 'succeeded' END AS state
     FROM generate_series(1, :each) AS n, taskq_schedules AS s
 ) AS made
+"""
+FIRED_ONE_OFFS = """
+UPDATE taskq_fires SET source = 'once', run_key = 'fired-' || id, schedule_id = NULL, name = NULL
+WHERE schedule_id % 20 = 7
+"""
+TALLIES = """
+INSERT INTO taskq_tallies (schedule_id, failed_in_a_row, suppressed_in_a_row, last_mishap)
+SELECT id, CAST(id % 50 = 1 AS integer), 0, CASE WHEN id % 50 = 1 THEN 'failed' END
+FROM taskq_schedules
+"""
+CHANGES = """
+INSERT INTO taskq_changes (made_at, who, via, action, actor, name, schedule_id, fields)
+SELECT now() - id * interval '1 min', 'user' || id % 3, 'page', 'updated', actor, name, id,
+    '{"jitter": [0,30]}'
+FROM taskq_schedules
 """
 DISABLE = """
 UPDATE taskq_schedules SET due_at = NULL, next_slot = NULL, disabled_by = 'auto',
@@ -57,7 +74,7 @@ def measure(options):
             ]
             small, big = map(statistics.median, zip(*pairs[1:], strict=True))
             note = f"{small * 1000:.1f} ms, then {big * 1000:.1f} ms"
-            limit = None if "every schedule" in name else LIMIT
+            limit = None if name.startswith("full search") else LIMIT
             yield Figure(name, big / small, "x", at_most=limit, note=note)
 
 
@@ -77,14 +94,26 @@ def readings(on, app):
     late = select(c.id, c.name, c.due_at).where(c.due_at.is_not(None))
     late = late.order_by(c.due_at.desc(), c.id.desc()).offset(30).limit(1)
     [(last_id, last_name, due_at)] = execute(on.url, late)
+    newest = select(tables.fires.c.id).order_by(tables.fires.c.id.desc()).limit(1)
+    [(newest_fire,)] = execute(on.url, newest)
+    early = select(tables.fires.c.id).order_by(tables.fires.c.id).offset(30).limit(1)
+    [(early_fire,)] = execute(on.url, early)
+    [(last_skip,)] = execute(on.url, "SELECT coalesce(max(id), 0) FROM taskq_skips")
+
+    def after(*place):
+        return urlencode({"after": link_to(*place)})
+
+    near_the_end = after(last_id, "job3", last_name, due_at, newest_fire, last_skip)
     targets = {
         "overview, with the coming day": "/",
         "schedules": "/schedules",
-        "schedules, near the end": f"/schedules?after={int(due_at.timestamp() * 1e6)}-{last_id}",
+        "schedules, near the end": f"/schedules?{near_the_end}",
+        "schedules by name": "/schedules?order=name",
+        "schedules by name, near the end": f"/schedules?order=name&{near_the_end}",
+        "schedules, newest first": "/schedules?order=newest",
         "search for a common word": "/schedules?q=tenant",
-        "search for one name": f"/schedules?q={last_name}",
-        "search with no match": "/schedules?q=nothing",
-        "search of every schedule, on request": "/schedules?q=nothing&all=yes",
+        "full search for one name": f"/schedules?q={last_name}",
+        "filter by a finding": "/schedules?finding=auto_disabled",
         "filter by actor": "/schedules?actor=job3",
         "filter by tag": "/schedules?tag=plan1",
         "filter by an unused tag": "/schedules?tag=unused",
@@ -93,10 +122,26 @@ def readings(on, app):
             for state in ("enabled", "failing", "disabled", "finished", "retired")
         },
         "one schedule": f"/schedules/{last_id}",
-        "one fire": unescape(re.search('/fires/[^"]+', get(f"/schedules/{last_id}"))[0]),
+        "one fire": unescape(re.search('/fires/[^"]+', get("/fires"))[0]),
         "a one-off by its key": "/once?key=key-7",
+        "fires": "/fires",
+        "fires, near the end": f"/fires?{after(early_fire)}",
+        "failed fires, with their errors grouped": "/fires?state=failed&resent=no",
+        "fires in an unused state": "/fires?state=lost",
+        "fires of an actor": "/fires?actor=job3",
+        "fires of a schedule": f"/fires?schedule_id={last_id}",
+        "fires of one-offs": "/fires?source=once",
+        "fires with an unused tag": "/fires?tag=unused",
+        "full search of fires": "/fires?q=nothing",
+        "one-offs": "/once",
+        "one-offs, near the end": "/once?since=in+29d",
+        "one-offs of an unused actor": "/once?actor=unused",
+        "one-offs with an unused tag": "/once?tag=unused",
+        "full search of one-offs": "/once?q=ey-1499",
+        "changes": "/changes",
+        "changes by one person": "/changes?who=user1",
     }
-    if f">{last_name}<" not in get(targets["search for one name"]):
+    if f">{last_name}<" not in get(targets["full search for one name"]):
         raise RuntimeError(f"The search missed {last_name}.")
     pages = {name: lambda target=target: get(target) for name, target in targets.items()}
     return pages | {"status": lambda: status(app)}
@@ -135,7 +180,8 @@ def _fill(on, schedules, one_offs, fires):
         due_at=spread,
     )
     execute(on.url, FIRES, {"each": max(1, fires // schedules)})
-    execute(on.url, "VACUUM ANALYZE")
+    for statement in (FIRED_ONE_OFFS, TALLIES, CHANGES, "VACUUM ANALYZE"):
+        execute(on.url, statement)
     return app
 
 

@@ -2,25 +2,23 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from urllib.parse import urlencode
 
 from celery_taskq_beat.admin.pages import Context, switch_of
 from celery_taskq_beat.admin.receipts import Done, ask, ask_if_repeated
 from celery_taskq_beat.api import fires
 from celery_taskq_beat.api.handle import ScheduleHandle
-from celery_taskq_beat.api.one_offs import cancel_scheduled
 from celery_taskq_beat.api.schedules import get_schedule_by_id
 from celery_taskq_beat.errors import InvalidInput, NotFound
 from celery_taskq_beat.model import Fire, values
 from celery_taskq_beat.reports.change_wording import author_of
-from celery_taskq_beat.reports.overview import key_story
 from celery_taskq_beat.reports.why_not import effects_of_edit, why_stopped
-from celery_taskq_beat.reports.wording import local_time, relative
+from celery_taskq_beat.reports.wording import local_time, relative, zone_of
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import schedules
 from celery_taskq_beat.store.engine.link import Link
 
 _RECENT = 20
+_SWITCH = {"disabled_by", "disabled_note"}
 
 
 def enable(context: Context, schedule_id: int) -> Done:
@@ -54,7 +52,7 @@ def _ask_if_switched(context: Context, handle: ScheduleHandle, link: Link, butto
         return
     changes = handle.changes(_RECENT, connection=link.executor)
     text = why_stopped(handle.row) or ""
-    if last := next((it for it in changes if it.action == "disabled"), None):
+    if last := next((it for it in changes if it.fields.keys() & _SWITCH), None):
         text += f" That was done {relative(last.made_at, link.now())}, by {author_of(last)}."
     ask(context, "It has changed since the page was shown", text, button, about=switch)
 
@@ -62,7 +60,7 @@ def _ask_if_switched(context: Context, handle: ScheduleHandle, link: Link, butto
 def skip(context: Context, schedule_id: int) -> Done:
     handle = get_schedule_by_id(schedule_id, app=context.app)
     slot = values.instant("slot", context.visit.form.get("slot", ""))
-    shown = local_time(slot, handle.timezone)
+    shown = local_time(slot, zone_of(handle.row))
     if any((it.slot, it.reason) == (slot, "operator") for it in handle.skipped(_RECENT)):
         return _done(handle, f"The slot of {shown} was skipped already. Nothing changed.")
     ask_if_repeated(context, "Skip next slot")
@@ -74,7 +72,7 @@ def unskip(context: Context, schedule_id: int) -> Done:
     slot = values.instant("slot", context.visit.form.get("slot", ""))
     ask_if_repeated(context, "Unskip")
     with _locked(context, schedule_id) as (handle, link):
-        shown = local_time(slot, handle.timezone)
+        shown = local_time(slot, zone_of(handle.row))
         if handle.unskip(connection=link.executor) != slot:  # Raising rolls it back.
             raise InvalidInput(f"The slot of {shown} is no longer the latest that was skipped.")
     return _done(handle, f"The slot of {shown} is no longer skipped.")
@@ -110,19 +108,6 @@ def _told(page: str, fire: Fire, if_sent: str) -> Done:
     if fire.state == "failed" and not fire.sent_at and not fire.started_at:
         return Done(page, f"It could not be sent. {fire.error}", "warn")
     return Done(page, if_sent)
-
-
-def cancel(context: Context) -> Done:
-    key = context.visit.query.get("key", "")
-    shown = context.visit.form.get("task_id")
-    pending = key_story(context.app, key).pending
-    if pending and pending.task_id != shown:
-        raise InvalidInput("It has been replaced since the page was shown. Here is the new one.")
-    if not (pending and cancel_scheduled(key, app=context.app)):
-        story = key_story(context.app, key)
-        if any(fire.task_id == shown for fire in story.fires):
-            raise InvalidInput("It is too late to cancel: it has fired.")
-    return Done(f"/once?{urlencode({'key': key})}", "Cancelled. It will not run.")
 
 
 def _flag(context: Context, name: str) -> bool:

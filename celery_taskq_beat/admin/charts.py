@@ -51,9 +51,12 @@ def of_forecast(forecast: Forecast, zone: str) -> Chart | None:
 
 
 def lateness(fire: Fire) -> timedelta | None:
-    """Until a worker started it or, if none has reported, until it was sent."""
-    moment = fire.started_at or fire.sent_at
-    return None if moment is None else max(moment - fire.due_at, timedelta())
+    """Until a worker started it."""
+    return fire.started_at and max(fire.started_at - fire.due_at, timedelta())
+
+
+def send_delay(fire: Fire) -> timedelta | None:
+    return fire.sent_at and max(fire.sent_at - fire.due_at, timedelta())
 
 
 def duration(fire: Fire) -> timedelta | None:

@@ -1,9 +1,9 @@
 """What each page reads."""
 
 import hashlib
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from itertools import islice
 from pprint import pformat
 from typing import Any, NamedTuple
 
@@ -12,7 +12,9 @@ from celery import Celery
 from celery_taskq_beat.admin import charts
 from celery_taskq_beat.admin.roles import Operator
 from celery_taskq_beat.admin.visit import Visit
+from celery_taskq_beat.api.changes import list_changes
 from celery_taskq_beat.api.fires import get_fire
+from celery_taskq_beat.api.pauses import list_pauses
 from celery_taskq_beat.api.schedules import get_schedule_by_id
 from celery_taskq_beat.errors import (
     InvalidInput,
@@ -21,20 +23,21 @@ from celery_taskq_beat.errors import (
     StoreUnavailable,
     UnreadablePayload,
 )
-from celery_taskq_beat.model import Call, values
+from celery_taskq_beat.model import Call
 from celery_taskq_beat.model.rows import ScheduleRow
 from celery_taskq_beat.reports import overview as reads
 from celery_taskq_beat.reports.forecast import forecast
 from celery_taskq_beat.reports.health import status
-from celery_taskq_beat.reports.overview import Position
 from celery_taskq_beat.reports.why_not import why_not
+from celery_taskq_beat.reports.wording import zone_of
+from celery_taskq_beat.rules.owed import timing_of
 from celery_taskq_beat.timing.parsing import app_timezone
-from celery_taskq_beat.timing.series import micros_of, moment_of
+from celery_taskq_beat.timing.slots import slots_after
 
 FIRES_SHOWN = 40
 SKIPS_SHOWN = 10
+CHANGES_SHOWN = 8
 _MAX_ARGUMENTS_SHOWN = 20_000
-_POSITION = re.compile(r"([0-9]{0,17})-([0-9]{1,18})")
 
 
 class Context(NamedTuple):
@@ -43,7 +46,7 @@ class Context(NamedTuple):
     shows_arguments: bool
     nonce: str | None  # of the posted form
     operator: Operator
-    editable_tasks: tuple[str, ...]
+    editable_tasks: Mapping[str, Any]  # each actor, by its name
 
 
 class AdminPage(NamedTuple):
@@ -64,6 +67,8 @@ def overview(context: Context) -> AdminPage:
             "status": health,
             "now": health.now,
             "zone": zone,
+            "mark_of": mark_of,
+            "is_paused": paused_actors(context),
             "trouble": reads.trouble(app),
             "forecast": coming,
             "chart": charts.of_forecast(coming, zone),
@@ -71,69 +76,52 @@ def overview(context: Context) -> AdminPage:
     )
 
 
-def schedules(context: Context) -> AdminPage:
-    query = context.visit.query
-    filters = {name: query.get(name, "").strip() for name in ("q", "actor", "state", "tag", "all")}
-    listing = reads.browse(
-        context.app,
-        text=filters["q"] or None,
-        actor=filters["actor"] or None,
-        tag=filters["tag"] or None,
-        state=filters["state"] or None,
-        after=_position(query.get("after")),
-        thorough=values.flag("all", filters["all"] or False),
-    )
-    last = listing.following
-    return AdminPage(
-        "schedules",
-        {
-            "listing": listing,
-            "now": listing.now,
-            "filters": filters,
-            "states": reads.STATE_FILTERS,
-            "reach": reads.SEARCH_REACH,
-            "is_later_page": bool(query.get("after")),
-            "following": last and f"{micros_of(last.due_at) if last.due_at else ''}-{last.id}",
-        },
-    )
-
-
-def _position(text: str | None) -> Position | None:
-    if not text:
-        return None
-    if not (found := _POSITION.fullmatch(text)):
-        raise InvalidInput("The link to this page is damaged. Start from the first page.")
-    return Position(moment_of(int(found[1])) if found[1] else None, int(found[2]))
-
-
 def schedule(context: Context, schedule_id: int) -> AdminPage:
     handle = get_schedule_by_id(schedule_id, app=context.app)
-    slots = []
+    row, now, slots = handle.row, reads.store_time(context.app), []
     with suppress(InvalidInput):  # The page must open for a row whose timing cannot be read.
         slots = handle.next_slots()
-    fires = handle.history(FIRES_SHOWN)
+        if slots and slots[0] < now:
+            later = () if row.kind == "local" else slots_after(timing_of(row), now)
+            slots = list(islice(later, len(slots) - 1))
+    fires, skips, zone = handle.history(FIRES_SHOWN), handle.skipped(SKIPS_SHOWN + 1), zone_of(row)
+    lateness = charts.of_fires(fires, charts.lateness, zone)
     return AdminPage(
         "schedule",
         {
-            "row": handle.row,
-            "switch": switch_of(handle.row),
-            "skipped_slot": reads.slot_to_unskip(context.app, handle.row),
-            "now": reads.store_time(context.app),
-            "zone": handle.timezone,
+            "row": row,
+            "switch": switch_of(row),
+            "skipped_slot": reads.slot_to_unskip(context.app, row),
+            "now": now,
+            "zone": zone,
+            "is_paused": paused_actors(context),
             "why": why_not(handle),
             "slots": slots,
             "fires": fires,
-            "skips": handle.skipped(SKIPS_SHOWN),
-            "lateness": charts.of_fires(fires, charts.lateness, handle.timezone),
-            "duration": charts.of_fires(fires, charts.duration, handle.timezone),
+            "queues": reads.queues_of(context.app, fires),
+            "skips": skips[:SKIPS_SHOWN],
+            "has_more_skips": len(skips) > SKIPS_SHOWN,
+            "changes": handle.changes(CHANGES_SHOWN),
+            "lateness": lateness or charts.of_fires(fires, charts.send_delay, zone),
+            "lateness_name": "Lateness" if lateness else "Time until sent",
+            "duration": charts.of_fires(fires, charts.duration, zone),
             "arguments": _arguments(context, lambda: handle.call),
         },
     )
 
 
+def mark_of(*shown: object) -> str:
+    """Stands for what a page showed, so that its form can tell whether that has changed."""
+    return hashlib.sha256(ascii(shown).encode()).hexdigest()[:16]
+
+
 def switch_of(row: ScheduleRow) -> str:
-    """Stands for who disabled it and why, so that a form can say what its page showed."""
-    return hashlib.sha256(ascii((row.disabled_by, row.disabled_note)).encode()).hexdigest()[:16]
+    return mark_of(row.disabled_by, row.disabled_note)
+
+
+def paused_actors(context: Context) -> Callable[[str], bool]:
+    paused = {pause.actor for pause in list_pauses(app=context.app)}
+    return lambda actor: None in paused or actor in paused
 
 
 def fire(context: Context, fire_id: str) -> AdminPage:
@@ -141,12 +129,15 @@ def fire(context: Context, fire_id: str) -> AdminPage:
     found, zone, schedule_id = get_fire(fire_id, app=app), app_timezone(app), None
     with suppress(NotFound):
         handle = get_schedule_by_id(found.schedule_id or 0, app=app)
-        zone, schedule_id = handle.timezone, handle.id
+        zone, schedule_id = zone_of(handle.row), handle.id
     return AdminPage(
         "fire",
         {
             "fire": found,
             "schedule_id": schedule_id,
+            "resent_from": reads.resent_from(app, found),
+            "queues": reads.queues_of(app, [found]),
+            "changes": list(list_changes(fire_id=found.id, app=app)),
             "now": reads.store_time(app),
             "zone": zone,
             "arguments": _arguments(context, lambda: reads.call_of_fire(app, found.id)),
@@ -156,17 +147,20 @@ def fire(context: Context, fire_id: str) -> AdminPage:
 
 def one_off(context: Context) -> AdminPage:
     app, key = context.app, context.visit.query.get("key", "")
-    story = reads.key_story(app, key) if key.strip() else None
-    if story and not any(story) and key != key.strip():
+    story = reads.key_story(app, key)
+    if not any(story) and key != key.strip():
         story = reads.key_story(app, key := key.strip())
     arguments = None
-    if story and story.pending:
+    if story.pending:
         arguments = _arguments(context, lambda: reads.call_of_one_off(app, key))
     return AdminPage(
         "one_off",
         {
             "key": key,
             "story": story,
+            "queues": reads.queues_of(app, story.fires),
+            "changes": list(list_changes(run_key=key, limit=CHANGES_SHOWN, app=app)),
+            "is_paused": paused_actors(context),
             "now": reads.store_time(app),
             "zone": app_timezone(app),
             "arguments": arguments,

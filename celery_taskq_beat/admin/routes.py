@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from starlette.routing import compile_path
 
-from celery_taskq_beat.admin import actions, pages
+from celery_taskq_beat.admin import actions, bulk_actions, lists, one_off_actions, pages
 from celery_taskq_beat.admin.forms import backfill, schedule
 from celery_taskq_beat.admin.roles import Role
 
@@ -21,10 +21,12 @@ class Route(NamedTuple):
 
 PAGES = {
     "/": Route(pages.overview, "viewer"),
-    "/schedules": Route(pages.schedules, "viewer"),
+    "/schedules": Route(lists.schedules, "viewer"),
     _SCHEDULE: Route(pages.schedule, "viewer"),
     _FIRE: Route(pages.fire, "viewer"),
-    "/once": Route(pages.one_off, "viewer"),
+    "/fires": Route(lists.fires, "viewer"),
+    "/once": Route(lists.one_offs, "viewer"),
+    "/changes": Route(lists.changes, "viewer"),
     "/schedules/new": Route(schedule.new, "editor"),
     f"{_SCHEDULE}/edit": Route(schedule.edit, "editor"),
     f"{_SCHEDULE}/delete": Route(schedule.confirm_deletion, "editor"),
@@ -38,7 +40,13 @@ ACTIONS = {
     f"{_SCHEDULE}/unskip": Route(actions.unskip, "operator"),
     f"{_SCHEDULE}/run": Route(actions.run, "operator"),
     f"{_FIRE}/resend": Route(actions.resend, "operator"),
-    "/once/cancel": Route(actions.cancel, "operator"),
+    "/fires/resend": Route(bulk_actions.resend, "operator"),
+    "/once/run": Route(one_off_actions.run, "operator"),
+    "/once/move": Route(one_off_actions.move, "operator"),
+    "/once/cancel": Route(one_off_actions.cancel, "operator"),
+    "/once/cancel-all": Route(bulk_actions.cancel, "operator"),
+    "/pause": Route(bulk_actions.pause, "operator"),
+    "/resume": Route(bulk_actions.resume, "operator"),
     "/schedules/new": Route(schedule.create, "editor"),
     f"{_SCHEDULE}/edit": Route(schedule.update, "editor"),
     f"{_SCHEDULE}/delete": Route(schedule.delete, "editor"),

@@ -283,6 +283,7 @@ class _Exchange:
             "has_actions": self.operator.may("operator"),
             "editable_tasks": site.editable_tasks,
             "has_token": site.token is not None,
+            "app": site.app,
             "visit": visit,
             "back": self._own_page() if visit.method == "POST" else None,
             "unsaved": self._unsaved_form(),

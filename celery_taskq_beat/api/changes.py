@@ -30,6 +30,7 @@ def list_changes(
     who: str | None = None,
     via: Via | None = None,
     action: ChangeAction | None = None,
+    search: str | None = None,
     since: datetime | None = None,
     until: datetime | None = None,
     before: int | None = None,
@@ -49,6 +50,7 @@ def list_changes(
         who=None if who is None else values.key("who", who).strip(),
         via=via and values.choice("via", via, get_args(Via)),
         action=action and values.choice("action", action, get_args(ChangeAction)),
+        search=values.optional(values.key, "search", search),
         since=values.optional(values.instant, "since", since),
         until=values.optional(values.instant, "until", until),
     )

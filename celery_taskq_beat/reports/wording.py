@@ -8,6 +8,7 @@ from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.model.options import STORED_OPTIONS
 from celery_taskq_beat.model.rows import ScheduleRow
 from celery_taskq_beat.rules.owed import timing_of
+from celery_taskq_beat.timing.rrule_text import parse_rule
 from celery_taskq_beat.timing.slots import calendar_gap
 from celery_taskq_beat.timing.zones import zone_named
 
@@ -71,6 +72,14 @@ def calendar_warning(row: ScheduleRow, slots: Sequence[datetime]) -> str | None:
     with suppress(InvalidInput):  # A timing that cannot be read has an error of its own.
         return calendar_gap(timing_of(row), *slots)
     return None
+
+
+def zone_of(row: ScheduleRow) -> str:
+    """The zone in which its slots are meant: an RRULE may name its own."""
+    with suppress(InvalidInput):
+        if row.kind == "rrule":
+            return parse_rule(row.expression).zone or row.timezone
+    return row.timezone
 
 
 def schedule_label(actor: str, name: str | None) -> str:

@@ -19,6 +19,7 @@ from celery_taskq_beat.store.engine.bulk import CHUNK, insert_rows
 from celery_taskq_beat.store.engine.dialects import by_index
 from celery_taskq_beat.store.engine.link import Link
 from celery_taskq_beat.store.engine.queries import delete_among
+from celery_taskq_beat.store.filters import has_words
 from celery_taskq_beat.store.tables import UNFILTERED, changes
 
 _INSERT = changes.insert().inline()
@@ -38,6 +39,7 @@ class ChangeFilter(NamedTuple):
     action: ChangeAction | None = None
     since: datetime | None = None
     until: datetime | None = None
+    search: str | None = None  # words, each a part of the run key or the name
 
 
 def _plain(value: datetime | timedelta) -> str | float:
@@ -66,6 +68,7 @@ def page(link: Link, wanted: ChangeFilter, before_id: int | None, limit: int) ->
     made_at, given = changes.c.made_at, wanted._asdict()
     equal = [name for name in _INDEXED if given[name] is not None]
     query = select(*_READ).where(*[changes.c[n] == given[n] for n in equal] or [UNFILTERED])
+    query = query.where(*has_words(wanted.search or "", changes.c.run_key, changes.c.name))
     query = query.where(made_at >= wanted.since) if wanted.since else query
     query = query.where(made_at < wanted.until) if wanted.until else query
     query = by_index(query, changes, f"taskq_changes_{equal[0] if equal else 'made'}")

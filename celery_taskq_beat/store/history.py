@@ -5,7 +5,7 @@ from dataclasses import fields
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, and_, select
+from sqlalchemy import ColumnElement, and_, func, select
 
 from celery_taskq_beat.model import Fire, FireState, Skip, Source
 from celery_taskq_beat.model.ids import id_floor
@@ -33,6 +33,8 @@ class FireFilter(NamedTuple):
     until: datetime | None = None
     search: str | None = None  # words, each a part of the run key or the name
     resent: bool | None = None
+    error_start: str | None = None
+    older_than: str | None = None  # a fire's id
 
 
 def conditions(link: Link, wanted: FireFilter) -> list[ColumnElement[bool]]:
@@ -45,6 +47,9 @@ def conditions(link: Link, wanted: FireFilter) -> list[ColumnElement[bool]]:
     found += [fires.c.id >= id_floor(wanted.since)] if wanted.since else []
     found += [fires.c.id < id_floor(wanted.until)] if wanted.until else []
     found += has_words(wanted.search or "", fires.c.run_key, fires.c.name)
+    found += [fires.c.id < wanted.older_than] if wanted.older_than is not None else []
+    if start := wanted.error_start:  # LIKE would ignore letter case on SQLite.
+        found.append(func.substr(fires.c.error, 1, len(start)) == start)
     if wanted.resent is not None:
         resent_as = fires.c.resent_as
         found.append(resent_as.is_not(None) if wanted.resent else resent_as.is_(None))

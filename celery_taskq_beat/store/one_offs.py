@@ -54,6 +54,13 @@ class OneOffFilter(NamedTuple):
     up_to_id: int | None = None  # leaves out what was stored after `last_id` gave this
 
 
+class OneOffPlace(NamedTuple):
+    """A place in the order of time."""
+
+    run_at: datetime
+    id: int
+
+
 def put(link: Link, rows: Sequence[OneOffRow]) -> set[str]:
     """Stores entries with distinct run keys, and gives the keys that replaced one.
 
@@ -167,6 +174,13 @@ def _lock_one(_link: Link) -> Executable:
     return query.with_for_update()
 
 
+def locked(link: Link, run_key: str) -> OneOffRow | None:
+    """The entry without its payload, once any claim of it has ended."""
+    query = select(*row_columns(null())).where(once.c.run_key == run_key).with_for_update()
+    row = link.execute(query).first()
+    return OneOffRow(*row) if row else None
+
+
 def _cancel(_link: Link) -> Executable:
     return once.delete().where(once.c.run_key == bindparam("key"))
 
@@ -233,7 +247,7 @@ def _conditions(wanted: OneOffFilter) -> list[Any]:
 def page(
     link: Link,
     wanted: OneOffFilter,
-    after: OneOffRow | None,
+    after: OneOffRow | OneOffPlace | None,
     *,
     with_payload: bool = False,
     limit: int = CHUNK,

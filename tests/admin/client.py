@@ -69,6 +69,17 @@ class Operator:
     def open(self, path, **query):
         return Page(self.client.get(path, params=query or None))
 
+    def walk(self, path, between=lambda: None, **query):
+        """The links of a list's rows, on every page. `between` is called before each next page."""
+        page = self.open(path, **query)
+        links = page.links("class", "name")
+        while following := page.links("rel", "next"):
+            between()
+            page = self.open(following[0])
+            links += page.links("class", "name")
+        assert page.status == 200
+        return links
+
     def submit(self, form, headers=None, **fields):
         return Page(self.client.post(form.action, data=form.fields | fields, headers=headers))
 

@@ -171,7 +171,7 @@ def test_nothing_is_done_for_another_site(operator, forms, headers):
 
 def test_nothing_is_done_by_get(operator, forms):
     for form in forms:
-        assert operator.client.get(form.action, params=form.fields).status_code == 200
+        assert operator.client.get(form.action, params=form.fields).history  # It only redirects.
 
 
 def test_nothing_is_done_unless_actions_are_switched_on(app, operator, forms):
@@ -182,4 +182,4 @@ def test_nothing_is_done_unless_actions_are_switched_on(app, operator, forms):
         page = reader.submit(form)
         assert (page.status, "read-only" in page.text) == (403, True)
         shown = reader.open(form.action)
-        assert {it.action for it in shown.forms} <= {"/sign-out", "/once"}
+        assert {it.action for it in shown.forms} <= {"/sign-out"}

@@ -65,7 +65,7 @@ def test_every_action_by_mouse(page, beat, schedules):
 
     renewals = schedules["renewals"]
     scene.sign_in(page, "/")
-    page.get_by_role("link", name="billing.charge [renewals]").first.click()
+    page.get_by_role("link", name="renewals").last.click()
     expect(page.locator("pre")).to_contain_text("the payment gateway did not answer")
     press("Resend", "Stored as task", twice=True)
 
@@ -85,9 +85,8 @@ def test_every_action_by_mouse(page, beat, schedules):
     press("Enable", "Enabled")
     assert renewals.refresh().enabled
 
-    page.get_by_role("link", name="One-offs").click()
-    page.get_by_label("Run key").fill("auction:3")
-    page.get_by_role("button", name="Find").click()
+    page.goto("/once?q=auction:3")
+    page.get_by_role("link", name="auction:3", exact=True).click()
     page.get_by_text("Cancel…").click()
     press("Cancel the one-off", "Cancelled")
     assert not list(list_scheduled(run_key="auction:3"))
@@ -126,12 +125,14 @@ def test_every_action_by_keyboard(page, schedules):
     assert (initech.disabled_note, initech.history()[0].source) == ("again", "manual")
     assert initech.skipped()
 
-    for label in ("Overview", "billing.charge", "Resend", "One-offs"):
+    enter("Fires")
+    enter("Search", "renewals")
+    for label in ("Failures to mend", "renewals", "Resend", "One-offs"):
         enter(label)
-    enter("Run key", "auction:3")
-    for label in ("Cancel…", "Cancel the one-off", "Sign out"):
+    enter("Search", "auction:3")
+    for label in ("auction:3$", "Cancel…", "Cancel the one-off", "Sign out"):
         enter(label)
-    assert schedules["renewals"].history()[1].resent_as
+    assert any(fire.resent_as for fire in schedules["renewals"].history())
     assert not list(list_scheduled(run_key="auction:3"))
     expect(page.get_by_label("Admin token")).to_be_visible()
 
@@ -141,7 +142,7 @@ def test_light_dark_and_narrow(page, schedules):
     paths = [
         "/",
         "/schedules",
-        "/once?key=auction:3",
+        *("/fires", "/fires?state=failed&resent=no", "/changes", "/once", "/once?key=auction:3"),
         f"/fires/{schedules['rates'].history()[0].id}",
     ]
     paths += [f"/schedules/{it.id}" for it in (schedules["renewals"], schedules["rates"], long)]

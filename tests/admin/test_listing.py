@@ -11,21 +11,17 @@ from celery_taskq_beat import (
     create_schedule,
     create_schedules,
     schedule_many,
+    set_limit,
 )
-from celery_taskq_beat.reports import overview
+from celery_taskq_beat.reports import lists
 from celery_taskq_beat.reports.forecast import forecast
 from tests.admin.client import on_every_database
 
 pytestmark = on_every_database
 
 
-def walk(operator, **query):
-    page = operator.open("/schedules", **query)
-    ids = page.schedule_ids
-    while following := page.links("rel", "next"):
-        page = operator.open(following[0])
-        ids += page.schedule_ids
-    return ids
+def walk(operator, between=lambda: None, **query):
+    return [int(link.rpartition("/")[2]) for link in operator.walk("/schedules", between, **query)]
 
 
 def test_paging_gives_each_once_by_next_fire(operator, task):
@@ -39,6 +35,28 @@ def test_paging_gives_each_once_by_next_fire(operator, task):
     assert walk(operator, q="BILL") == walk(operator, actor="bill") == [it.id for it in handles]
     assert walk(operator, tag="p1") == [it.id for it in handles if it.tags == ("p1",)]
     assert walk(operator, state="disabled") == [it.id for it in handles if not it.enabled]
+    assert walk(operator, order="name") == [it.id for it in sorted(handles, key=lambda it: it.name)]
+    assert walk(operator, order="newest") == sorted((it.id for it in handles), reverse=True)
+
+
+@pytest.mark.parametrize("order", ["next", "name"])
+def test_paging_while_beat_fires_gives_each_once(app, operator, beat, task, order):
+    """Between two pages, rows of both fire or skip their slots, and some finish."""
+    app.conf.result_expires = None
+    capped = app.signature("capped")
+    set_limit(capped, 0)
+    handles = create_schedules(
+        CronScheduleSpec(
+            task if n % 5 else capped, 100 + n, name=f"t{n:02}", max_runs=None if n % 7 else 1
+        )
+        for n in range(80)
+    )
+    steps = iter((140, 15, 200))
+
+    ids = walk(operator, lambda: beat.advance(next(steps)), order=order)
+
+    handles.sort(key=lambda it: it.next_fire_at if order == "next" else (it.actor, it.name))
+    assert ids == [it.id for it in handles]
 
 
 def test_search_and_filters(app, operator, beat, task):
@@ -54,7 +72,7 @@ def test_search_and_filters(app, operator, beat, task):
     beat.advance(hours=1)
 
     def names(**wanted):
-        return {listed.row.name for listed in overview.browse(app, **wanted).schedules}
+        return {listed.row.name for listed in lists.browse(app, **wanted).schedules}
 
     assert names(text="ACME") == {"Acme 100%", "acme_1000"}
     assert names(text="100%") == names(text="übersicht  bill") == {"Acme 100%"}
@@ -63,23 +81,20 @@ def test_search_and_filters(app, operator, beat, task):
     assert names(state="failing") == {"struck"}
     assert names(state="retired") == {"gone"}
     assert names(text="acme", actor="mail.send") == set()
-    assert overview.browse(app).actors == ["bill", "mail.send"]
+    assert lists.browse(app).actors == ["bill", "mail.send"]
 
 
-def test_a_quick_search_says_what_it_may_have_missed(app, operator, task):
-    near = range(overview.SEARCH_REACH + 1)
-    create_schedules(CronScheduleSpec(task, "1h", name=f"t{n}") for n in near)
-    by_start = create_schedule(task, "1d", name="acme-eu")
-    by_middle = create_schedule(task, "2d", name="eu-acme")
-    by_actor = create_schedule(app.signature("sync.acme"), "3d")
+def test_filters_and_search_reach_every_schedule(operator, task):
+    handles = create_schedules(
+        CronScheduleSpec(
+            task, 3600 + n, name=f"t-{n}", tags=["gold"] * (n % 50 == 49), enabled=n // 50 % 2
+        )
+        for n in range(3000)
+    )
 
-    quick = operator.open("/schedules", q="ACME")
-    thorough = operator.open(next(link for link in quick.links() if "all=" in link))
-
-    assert quick.schedule_ids == [by_start.id, by_actor.id]
-    assert thorough.schedule_ids == [by_start.id, by_middle.id, by_actor.id]
-    assert "There may be more" in quick.text
-    assert "There may be more" not in thorough.text + operator.open("/schedules", q="t1").text
+    assert sorted(walk(operator, tag="gold")) == sorted(it.id for it in handles[49::50])
+    assert walk(operator, q="2998") == [handles[2998].id]
+    assert len(walk(operator, tag="gold", state="disabled", actor="bill")) == 30
 
 
 @pytest.mark.parametrize("zone", ["UTC", "Asia/Kolkata"])

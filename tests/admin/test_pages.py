@@ -44,7 +44,7 @@ def test_a_failure_is_one_click_from_the_overview(operator, beat, task):
     beat.run(*beat.advance(hours=1))
 
     overview = operator.open("/")
-    to_schedule, to_fire = overview.links("class", "name")
+    to_schedule, *_, to_fire = overview.links("class", "name")
 
     assert "1 alive" in overview.text and "Reporting" in overview.text
     assert to_schedule == f"/schedules/{failing.id}"
@@ -86,10 +86,10 @@ def test_a_schedule_shows_slots_plots_its_last_error_and_skips(operator, beat, t
 
 
 @on_every_database
-def test_a_one_off_is_found_by_its_key_and_never_listed(operator, beat, task):
+def test_a_one_off_is_found_by_its_key_and_listed(operator, beat, task):
     schedule_once(task, run_in="2h", run_key="close/7?a=b")
 
-    assert "close/7" not in operator.open("/once").text + operator.open("/").text
+    assert operator.walk("/once") == ["/once?key=close%2F7%3Fa%3Db"]
     assert "2027-03-01 17:10 UTC in 2 h" in operator.open("/once", key=" close/7?a=b ").text
     beat.run(*beat.advance(hours=2))
     text = operator.open("/once", key="close/7?a=b").text
@@ -158,7 +158,7 @@ def test_bad_addresses_get_a_page_that_says_so(operator):
         "/fires/é": 404,
         "/fires/%00": 400,
         "/schedules?after=x": 400,
-        "/schedules?after=99999999999999999-1": 200,
+        f'/schedules?after=[{2**63 - 1},"","","9999-12-31T00:00%2B00:00","",0]': 200,
         "/schedules?state=enabeld": 400,
         "/schedules?q=%00": 400,
         "/schedules?q=%ff%25_": 200,

@@ -1,38 +1,67 @@
-"""Schedules in order of their next fire, with filters and search, at a bounded cost."""
+"""Pages of schedules, with filters and search. Paging gives each match once."""
 
-from datetime import datetime
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import ColumnElement, Executable, and_, func, literal_column, null, or_, select
+from sqlalchemy import (
+    ColumnElement,
+    Executable,
+    and_,
+    exists,
+    func,
+    literal_column,
+    null,
+    or_,
+    select,
+    type_coerce,
+    union_all,
+)
 
+from celery_taskq_beat.model.ids import id_floor
 from celery_taskq_beat.model.rows import ScheduleRow
+from celery_taskq_beat.store import outcomes
 from celery_taskq_beat.store.columns import Exact
 from celery_taskq_beat.store.engine.link import Link
-from celery_taskq_beat.store.engine.queries import exceeds, has_tag
+from celery_taskq_beat.store.engine.queries import has_tag
+from celery_taskq_beat.store.filters import has_words
 from celery_taskq_beat.store.schedules import STATES, row_columns
-from celery_taskq_beat.store.tables import schedules
+from celery_taskq_beat.store.tables import backfills, fires, schedules, skips
+
+Order = Literal["next", "name", "newest"]
 
 MOST_ACTORS = 200
-_FEW = 1000
+_FEW = 300
+_CLOCK_SLACK = timedelta(minutes=1)
 
 _c = schedules.c
-_SHOWN = select(*row_columns(payload=null()))
+_COLUMNS = row_columns(payload=null(), **outcomes.ROW_COLUMNS)
 _HAS_STRIKES = _c.consecutive_failures > literal_column("0")  # A parameter misses the index.
-_NEVER_DUE = ("disabled", "finished", "retired")
-FILTERS: dict[str, ColumnElement[bool]] = {
-    "enabled": STATES["enabled"],
-    "failing": and_(_HAS_STRIKES, ~_c.retired),
-    "disabled": STATES["disabled"],
-    "finished": STATES["finished"],
-    "retired": STATES["retired"],
+# A schedule is in a state if it meets any of its conditions. Each can follow an index.
+FILTERS: dict[str, list[ColumnElement[bool]]] = {
+    "enabled": [STATES["enabled"]],
+    "failing": [and_(_HAS_STRIKES, ~_c.retired), and_(outcomes.IS_FAILING, ~_c.retired)],
+    "backfilling": [_c.id.in_(select(backfills.c.schedule_id))],
+    "disabled": [STATES["disabled"]],
+    "finished": [STATES["finished"]],
+    "retired": [STATES["retired"]],
 }
 
 
-class Position(NamedTuple):
-    """A place in the order. Schedules that cannot fire come last, by id."""
+class Watermark(NamedTuple):
+    """The latest fire and skip when the first page was read."""
 
-    due_at: datetime | None
+    fire_id: str
+    skip_id: int
+
+
+class Position(NamedTuple):
+    """A place in each of the orders."""
+
     id: int
+    actor: str = ""
+    name: str = ""
+    due_at: datetime | None = None  # as of the watermark
 
 
 class Wanted(NamedTuple):
@@ -40,110 +69,115 @@ class Wanted(NamedTuple):
     actor: str | None = None
     tag: str | None = None
     state: str | None = None
+    finding: ColumnElement[bool] | None = None
+
+
+class Listed(NamedTuple):
+    position: Position
+    row: ScheduleRow  # without its payload
+
+
+def watermark(link: Link, now: datetime) -> Watermark:
+    # A fire that was made while the clock was ahead has an id from the future.
+    fire = select(fires.c.id).where(fires.c.id < id_floor(now + _CLOCK_SLACK))
+    fire = fire.order_by(fires.c.id.desc()).limit(1)
+    skip = select(func.max(skips.c.id))
+    fire_id, skip_id = link.execute(select(fire.scalar_subquery(), skip.scalar_subquery())).one()
+    return Watermark(fire_id or "", skip_id or 0)
 
 
 def page(
     link: Link,
     wanted: Wanted,
+    order: Order,
     after: Position | None,
+    since: Watermark | None,
     limit: int,
-    reach: int | None,
-    actors: list[str],
-) -> tuple[list[ScheduleRow], bool]:
-    """The next rows, without payloads, and whether it is certain that none was passed over.
-
-    No index serves text or tags, so they are looked for in only `reach` rows of each part.
-    """
-    search = _Search(link, wanted, after)
-    if (wanted.actor or wanted.state == "failing") and search.has_few_candidates():
-        return search.by_sorting(limit), True
-    rows, is_complete = search.by_walking(limit, reach if wanted.text or wanted.tag else None)
-    if not is_complete and wanted.text:
-        rows += search.by_sorting(limit, _by_identity(wanted.text, actors))
-        rows = sorted({row.id: row for row in rows}.values(), key=_order)[:limit]
-    return rows, is_complete
-
-
-class _Search:
-    def __init__(self, link: Link, wanted: Wanted, after: Position | None) -> None:
-        self._link = link
-        self._wanted = wanted
-        self._indexed = [FILTERS[wanted.state]] if wanted.state else []
-        self._indexed += [_c.actor == wanted.actor] if wanted.actor else []
-        self._parts = _parts_after(link, after)
-        if wanted.state in _NEVER_DUE:
-            self._parts = self._parts[-1:]
-        self._bound = {"after_first": after.due_at, "after_second": after.id} if after else {}
-
-    def has_few_candidates(self) -> bool:
-        actor = self._wanted.actor
-        return not self._exceeds(_SHOWN.where(_c.actor == actor if actor else _HAS_STRIKES), _FEW)
-
-    def by_walking(self, limit: int, reach: int | None) -> tuple[list[ScheduleRow], bool]:
-        """Follows the index of next fires, which is quick where many rows match."""
-        rows: list[ScheduleRow] = []
-        is_complete = True
-        for part in self._parts:
-            query = ordered = _SHOWN.where(part, *self._indexed).order_by(_c.due_at, _c.id)
-            source: Any = schedules
-            if reach:
-                source = ordered.limit(reach).subquery()
-                query = select(source).order_by(source.c.due_at, source.c.id)
-            rows += self._read(query, source, limit - len(rows))
-            if len(rows) == limit:
-                break
-            is_complete = is_complete and not (reach and self._exceeds(ordered, reach))
-        return rows, is_complete
-
-    def by_sorting(self, limit: int, *conditions: ColumnElement[bool]) -> list[ScheduleRow]:
-        """Sorts by an expression that no index has, so the planner picks a filter's index."""
-        query = _SHOWN.where(or_(*self._parts).is_(True), *self._indexed, *conditions)
-        return self._read(query.order_by(_c.due_at.is_(None), _c.due_at, _c.id), schedules, limit)
-
-    def _read(self, query: Any, source: Any, limit: int) -> list[ScheduleRow]:
-        query = query.where(*_matching(source, self._wanted)).limit(limit)
-        return [ScheduleRow._make(row) for row in self._link.execute(query, self._bound).all()]
-
-    def _exceeds(self, query: Any, count: int) -> bool:
-        return exceeds(self._link, query.with_only_columns(_c.id), count, self._bound)
+) -> list[Listed]:
+    """`since` is needed for the later pages of the order by next fire."""
+    conditions = _conditions(link, wanted)
+    query = select(*_COLUMNS, _c.due_at.label("place")).where(*conditions).limit(limit)
+    if order == "newest":
+        query = query.where(_c.id < after.id) if after else query
+        return _read(link, query.order_by(_c.id.desc()))
+    if order == "name":
+        query = query.order_by(_c.actor, _c.name)
+        if after is None:
+            return _read(link, query)
+        following = query.where(link.dialect.after(_c.actor, _c.name))
+        return _read(link, following, after.actor, after.name)
+    if after is None or since is None:
+        return _by_next_fire(link, query, after, limit)
+    # Firing moves a schedule down this order. It is listed where it stood at the first page.
+    fired = (fires.c.id > since.fire_id, fires.c.source == "schedule")
+    skipped = (skips.c.id > since.skip_id, skips.c.reason.not_in(("disabled", "edited")))
+    unmoved = query.where(
+        ~exists().where(fires.c.schedule_id == _c.id, *fired),
+        ~exists().where(skips.c.schedule_id == _c.id, *skipped),
+    )
+    found = _by_next_fire(link, unmoved, after, limit)
+    if after.due_at:
+        moves = union_all(
+            select(fires.c.schedule_id, fires.c.due_at.label("place")).where(*fired),
+            select(skips.c.schedule_id, skips.c.slot).where(*skipped),
+        ).subquery()
+        first = select(moves.c.schedule_id, func.min(moves.c.place).label("place"))
+        stood = first.group_by(moves.c.schedule_id).subquery()
+        moved = select(*_COLUMNS, stood.c.place).join_from(
+            stood, schedules, stood.c.schedule_id == _c.id
+        )
+        moved = moved.where(*conditions, link.dialect.after(stood.c.place, _c.id))
+        moved = moved.order_by(stood.c.place, _c.id).limit(limit)
+        found += _read(link, moved, after.due_at, after.id)
+    once_each = {listed.row.id: listed for listed in reversed(found)}
+    return sorted(once_each.values(), key=_next_fire_order)[:limit]
 
 
-def _parts_after(link: Link, after: Position | None) -> list[ColumnElement[bool]]:
-    """Databases disagree on where NULL sorts, so each part is its own range of the index."""
+def _by_next_fire(link: Link, query: Any, after: Position | None, limit: int) -> list[Listed]:
+    """Those that cannot fire come last. Databases disagree on where NULL sorts, so it is apart."""
+    query, found = query.order_by(_c.due_at, _c.id), []
     if after is None:
-        return [_c.due_at.is_not(None), _c.due_at.is_(None)]
-    if after.due_at is None:
-        return [and_(_c.due_at.is_(None), _c.id > after.id)]
-    return [link.dialect.after(_c.due_at, _c.id), _c.due_at.is_(None)]
+        found = _read(link, query.where(_c.due_at.is_not(None)))
+    elif after.due_at:
+        later = query.where(link.dialect.after(_c.due_at, _c.id))
+        found = _read(link, later, after.due_at, after.id)
+    else:
+        query = query.where(_c.id > after.id)
+    if len(found) < limit:
+        found += _read(link, query.where(_c.due_at.is_(None)).limit(limit - len(found)))
+    return found
 
 
-def _order(row: ScheduleRow) -> tuple[Any, ...]:
-    return (row.due_at is None, row.due_at, row.id)
+def _next_fire_order(listed: Listed) -> tuple[Any, ...]:
+    return (listed.position.due_at is None, listed.position.due_at, listed.position.id)
 
 
-def _matching(source: Any, wanted: Wanted) -> list[ColumnElement[bool]]:
-    conditions = [has_tag(source, wanted.tag)] if wanted.tag else []
-    about = source.c.actor + " " + source.c.name
-    for optional in (source.c.description, source.c.tags):
-        about += " " + func.coalesce(optional, "", type_=Exact(None))
-    for word in (wanted.text or "").split():
-        # SQLite folds only ASCII letters, so the usual spellings of others are tried too.
-        spellings = [word] if word.isascii() else _spellings(word)
-        conditions.append(or_(*(about.icontains(each, autoescape=True) for each in spellings)))
-    return conditions
+def _read(link: Link, query: Any, *after: Any) -> list[Listed]:
+    bound = dict(zip(("after_first", "after_second"), after, strict=False))
+    return [
+        Listed(Position(row.id, row.actor, row.name, row.place), ScheduleRow._make(row[:-1]))
+        for row in link.execute(query, bound).all()
+    ]
 
 
-def _spellings(word: str) -> list[str]:
-    return sorted({word, word.lower(), word.upper(), word.capitalize()})
+def _conditions(link: Link, wanted: Wanted) -> list[ColumnElement[bool]]:
+    indexed = [FILTERS[wanted.state]] if wanted.state else []
+    indexed += [[_c.actor == wanted.actor]] if wanted.actor else []
+    indexed += [[wanted.finding]] if wanted.finding is not None else []
+    conditions = [_narrowed(link, alternatives) for alternatives in indexed]
+    conditions += [has_tag(schedules, wanted.tag)] if wanted.tag else []
+    searched = (_c.actor, _c.name, _c.description, type_coerce(_c.tags, Exact(None)))
+    return conditions + has_words(wanted.text or "", *searched)
 
 
-def _by_identity(text: str, known: list[str]) -> ColumnElement[bool]:
-    """What the index on `(actor, name)` can find: a part of an actor, or the start of a name."""
-    words = text.split()
-    named = [actor for actor in known if all(word.lower() in actor.lower() for word in words)]
-    starts = sorted({start for each in (text, *words) for start in _spellings(each)})
-    ranges = [and_(_c.actor.in_(known), _c.name.between(s, f"{s}\uffff")) for s in starts]
-    return or_(_c.actor.in_(named), *ranges)
+def _narrowed(link: Link, alternatives: Sequence[ColumnElement[bool]]) -> ColumnElement[bool]:
+    """Few matches are named by id. Where there are many, walking the order soon fills a page."""
+    ids: set[int] = set()
+    for condition in alternatives:
+        ids.update(link.execute(select(_c.id).where(condition).limit(_FEW + 1)).scalars())
+        if len(ids) > _FEW:
+            return or_(*alternatives)
+    return _c.id.in_(sorted(ids))
 
 
 def actors(link: Link) -> list[str]:
@@ -161,9 +195,13 @@ def _actors(link: Link) -> Executable:
 
 
 def failing(link: Link, limit: int) -> list[ScheduleRow]:
-    """Those with the most strikes."""
-    query = _SHOWN.where(FILTERS["failing"]).order_by(_c.consecutive_failures.desc()).limit(limit)
-    return [ScheduleRow._make(row) for row in link.execute(query)]
+    """A few of them, those with strikes first."""
+    found = {
+        row.id: ScheduleRow._make(row)
+        for condition in FILTERS["failing"]
+        for row in link.execute(select(*_COLUMNS).where(condition).limit(limit)).all()
+    }
+    return list(found.values())[:limit]
 
 
 def among(link: Link, ids: list[int]) -> list[ScheduleRow]:
@@ -173,4 +211,4 @@ def among(link: Link, ids: list[int]) -> list[ScheduleRow]:
 
 
 def _among(link: Link) -> Executable:
-    return _SHOWN.where(link.dialect.among(_c.id, "keys"))
+    return select(*row_columns(payload=null())).where(link.dialect.among(_c.id, "keys"))

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Executable, Table, bindparam, func, literal_column, select, union_all
 
-from celery_taskq_beat.model import UNSUCCESSFUL, Fire
+from celery_taskq_beat.model import RESENDABLE, UNSUCCESSFUL, Fire
 from celery_taskq_beat.store.engine.link import Link
-from celery_taskq_beat.store.history import FIRE_COLUMNS
+from celery_taskq_beat.store.history import FIRE_COLUMNS, FireFilter, conditions
 from celery_taskq_beat.store.tables import fires, once, schedules, skips
 
+_ERROR_START = 200
 _SIZE_STEP = 5  # Statements are built for a multiple of this many schedules, so few are kept.
 
 
@@ -58,6 +59,31 @@ def _latest_failures(link: Link, within: timedelta, limit: int) -> Executable:
     latest = latest.where(fires.c.seen_at > link.clock(-within))
     parts = (latest.where(fires.c.state == state) for state in UNSUCCESSFUL)
     return union_all(*(part.subquery().select() for part in parts))
+
+
+def errors_of(link: Link, wanted: FireFilter, limit: int) -> list[tuple[str, str, datetime]]:
+    """The actor, the error's start and the time, of the matching fires that ended last."""
+    error = func.substr(func.coalesce(fires.c.error, ""), 1, _ERROR_START)
+    query = select(fires.c.actor, error, fires.c.seen_at).where(*conditions(link, wanted))
+    query = query if wanted.state else query.where(fires.c.state.in_(RESENDABLE))
+    rows = link.execute(query.order_by(fires.c.seen_at.desc()).limit(limit))
+    return [(actor, error, at) for actor, error, at in rows]
+
+
+def queues_of(link: Link, listed: Sequence[Fire]) -> dict[str, str]:
+    """By id, where those that wait for a worker were sent, as far as that is on record."""
+    ids = [fire.id for fire in listed if fire.state == "sent"]
+    query = select(fires.c.id, fires.c.route).where(fires.c.id.in_(ids))
+    rows = link.execute(query).all() if ids else ()
+    return {id_: route.replace("\n", ", ") for id_, route in rows if route}
+
+
+def resent_from(link: Link, fire: Fire) -> str | None:
+    """`resent_as` has no index, but the two fires share their actor, schedule and run key."""
+    shared = {"actor": fire.actor, "schedule_id": fire.schedule_id, "run_key": fire.run_key}
+    query = select(fires.c.id).where(fires.c.resent_as == fire.id, fires.c.state.in_(RESENDABLE))
+    query = query.where(*(fires.c[name] == value for name, value in shared.items() if value))
+    return link.execute(query.limit(1)).scalar()
 
 
 def schedules_due_before(link: Link, end: datetime, limit: int) -> list[int]:

@@ -1,0 +1,164 @@
+"""The overview and a schedule's page, for each way in which a job stops."""
+
+import pytest
+
+from celery_taskq_beat import create_schedule, list_fires, schedule_once
+from celery_taskq_beat.admin import asgi_app
+from celery_taskq_beat.store import tables
+from tests.admin.client import Operator, client_of, on_every_database
+from tests.admin.scene import TOKEN
+from tests.support.databases import execute
+from tests.support.marks import on_postgresql, on_redis
+
+
+@pytest.fixture(autouse=True)
+def no_cleanup_schedule(app):
+    app.conf.result_expires = None
+
+
+def hang(store, state="running"):
+    """As a worker does that keeps renewing a run's lease, far ahead."""
+    fires = tables.fires
+    ahead = next(list_fires()).created_at.replace(year=2028)
+    execute(store, fires.update().values(state=state, started_at=fires.c.sent_at, seen_at=ahead))
+
+
+@pytest.fixture
+def names_and_links(operator):
+    def check(handle, words):
+        page = operator.open("/")
+        assert "Everything is on time" not in page.text
+        assert f"{words}: {handle.name} of bill." in page.text
+        assert f"/schedules/{handle.id}" in page.links()
+        return page
+
+    return check
+
+
+@pytest.mark.parametrize(("overlap", "kind"), [("skip", "skipping"), ("buffer_all", "held")])
+def test_behind_a_hung_run(operator, beat, migrated_url, task, names_and_links, overlap, kind):
+    handle = create_schedule(task, "10min", name="sync", overlap=overlap)
+    create_schedule(task, "1d", name="fine")
+    beat.advance(minutes=10)
+    hang(migrated_url)
+    beat.advance(minutes=25)
+
+    page = names_and_links(handle, "behind an unfinished fire")
+
+    assert f"/schedules?finding={kind}" in page.links()
+    assert operator.open("/schedules", finding=kind).schedule_ids == [handle.id]
+
+
+def test_a_missed_night(beat, task, names_and_links):
+    handle = create_schedule(task, "0 2 * * *", name="nightly", catch_up="none")
+    beat.tick()
+    beat.clock.advance(hours=14)
+    beat.restart()
+    beat.tick()
+    names_and_links(handle, "with missed slots that did not catch up")
+
+
+def test_an_expired_fire(beat, migrated_url, task, names_and_links):
+    handle = create_schedule(task, "1h", name="hourly", options={"expires": 5})
+    beat.advance(hours=1)
+    ended = {"state": "expired", "seen_at": beat.now, "finished_at": beat.now}
+    execute(migrated_url, tables.fires.update().values(ended))
+    beat.advance(minutes=2)
+    names_and_links(handle, "expired before a worker started it")
+
+
+def test_a_fire_that_nobody_starts(operator, beat, migrated_url, task, names_and_links):
+    handle = create_schedule(task, "2d", name="report")
+    beat.advance(days=2)
+    execute(migrated_url, tables.fires.update().values(route="reports"))
+    beat.advance(hours=31)
+
+    names_and_links(handle, "not started for 1 d 7 h in the queue 'reports'")
+    for path in (f"/schedules/{handle.id}", f"/fires/{handle.history()[0].id}", "/fires"):
+        text = operator.open(path).text
+        assert "Not started after 1 d 7 h, in the queue reports." in text
+        assert "Late by 0" not in text and "Lateness" not in text
+
+
+@on_every_database
+def test_a_task_that_raises_every_night_is_listed_and_marked(operator, beat, task):
+    failing = create_schedule(task, "0 2 * * *", name="nightly", static_payload={"error": "no"})
+    create_schedule(task, "0 2 * * *", name="fine")
+    for _ in range(2):
+        beat.run(*beat.advance(days=1))
+    beat.advance(minutes=1)
+
+    page = operator.open("/schedules", state="failing")
+    assert page.schedule_ids == [failing.id]
+    assert "failing 2 fires have failed since its last success" in page.text
+
+    failing.update(static_payload={})
+    beat.run(*beat.advance(days=1))
+    beat.advance(minutes=1)
+    assert not operator.open("/schedules", state="failing").schedule_ids
+
+
+def test_every_count_on_the_overview_links_to_its_rows(operator, beat, task):
+    late = create_schedule(task, "5min", name="late")
+    create_schedule(task, "1h", name="off").disable()
+    schedule_once(task, run_in=0, run_key="unstarted")
+    beat.tick()
+    late.run_now()
+    schedule_once(task, run_in=60, run_key="late")
+    schedule_once(task, run_in="1d", run_key="later")
+    create_schedule(task, "0 9 * * *", name="old").backfill("2027-02-01", "2027-02-03")
+    beat.clock.advance(minutes=10)
+
+    page = operator.open("/")
+
+    for words in (
+        *("1 overdue schedule", "1 overdue one-off", "1 unsent fire", "1 unstarted fire"),
+        *("1 backfill", "2 enabled", "1 disabled", "2 pending"),
+    ):
+        assert f">{words}</a>" in page.response.text
+        link = page.response.text.split(f'">{words}</a>')[0].rpartition('href="')[2]
+        rows = [it for it in operator.walk(link) if "/once" not in link or "key=" in it]
+        assert len(rows) == int(words[0]), words
+
+
+def test_an_rrule_is_shown_in_its_own_zone(operator, task):
+    rule = "DTSTART;TZID=Asia/Tokyo:20270301T090000 RRULE:FREQ=DAILY"
+    handle = create_schedule(task, rule)
+
+    for path in ("/schedules", f"/schedules/{handle.id}"):
+        text = operator.open(path).text
+        assert "· Asia/Tokyo" in text and "2027-03-02 09:00 JST" in text
+
+
+def test_coming_slots_are_all_to_come(operator, beat, task):
+    handle = create_schedule(task, "0 * * * *", payload_factory="json.loads")
+    beat.advance(minutes=50, seconds=3)
+
+    text = operator.open(f"/schedules/{handle.id}").text
+
+    assert "Coming slots Still owed: 2027-03-01 16:00 UTC 3 s ago 2027-03-01 17:00 UTC in" in text
+
+
+@on_redis
+@on_postgresql
+def test_buttons_while_the_broker_or_the_store_is_down(app, broker, migrated_url, proxy_to):
+    store, way = proxy_to(migrated_url), proxy_to(broker.url)
+    app.conf.update(broker.settings, taskq_url=store.url, broker_url=way.url)
+    handle = create_schedule(app.signature("note"), "1d")
+    operator = Operator(client_of(asgi_app(app, token=TOKEN, actions=True))).sign_in()
+    form = operator.open(f"/schedules/{handle.id}").form("run")
+
+    store.refuse()
+    page = operator.submit(form)
+    assert (page.status, "Nothing was done" in page.text) == (503, True)
+    store.resume()
+    assert not handle.history()
+    assert "Fired as task" in operator.submit(form).text
+    assert len(broker.drain()) == 1
+
+    execute(
+        migrated_url, tables.fires.update().values(state="failed", started_at=handle.created_at)
+    )
+    way.refuse()
+    page = operator.submit(operator.open("/fires/" + handle.history()[0].id).form("resend"))
+    assert "but the broker has not taken it yet" in page.text and "Resent as" not in page.text
