@@ -214,7 +214,7 @@ def end(
     """Ends the attempt's own row, if that is still this attempt's, and moves its canvas on."""
     transition, at = ENDINGS[outcome.ending], outcome.finished_at or case.now
     changes: dict[str, Any] = {"error": outcome.error, "late": False}
-    changes |= {"seen_at": at, "finished_at": at}
+    changes |= {"seen_at": case.now, "finished_at": at}  # Beats count ends in order of `seen_at`.
     is_first_claim = not (attempt.member or attempt.turn) and case.fire.state == "running"
     if outcome.ending == "unused" and is_first_claim and case.fire.started_at == case.fire.seen_at:
         transition = Transition.GIVE_BACK
@@ -253,7 +253,7 @@ def _advance_canvas(
     transition = None
     if reached >= member.ends or outcome.ending in ("failed", "revoked", "expired"):
         transition, at = ENDINGS[outcome.ending], outcome.finished_at or case.now
-        changes |= {"error": outcome.error, "seen_at": at, "finished_at": at, "late": False}
+        changes |= {"error": outcome.error, "seen_at": case.now, "finished_at": at, "late": False}
     elif case.fire.state == "running":
         since = outcome.resume_at or case.now
         changes["seen_at"] = _next_lease(attempt, case, since, pending_timeout)

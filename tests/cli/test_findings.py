@@ -295,6 +295,16 @@ def test_beats_that_send_to_different_brokers(app, taskq, beat, migrated_url, ca
         assert kinds() == set()
 
 
+def test_another_apps_calls_work_and_its_sync_is_refused(app, taskq, beat):
+    beat.tick()
+    app.main = "web"
+    create_schedule(CHARGE, 60)
+    schedule_once(CHARGE, run_in=1)
+    assert kinds() == {"other_app"}
+    assert taskq.text("status").startswith("Healthy, with 1 warning.")
+    assert "sync --adopt" in taskq.error("sync")
+
+
 @pytest.mark.parametrize(
     ("url", "address"),
     [

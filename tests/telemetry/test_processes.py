@@ -14,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from celery_taskq_beat import ConfigurationError
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.telemetry import providers
+from celery_taskq_beat.telemetry.prometheus import Endpoint
 from celery_taskq_beat.telemetry.reporter import Reporter
 from tests.support.marks import on_redis
 from tests.support.waiting import wait_until
@@ -131,7 +132,7 @@ def test_the_endpoint_serves_what_the_manual_names_beside_the_apps_provider(proj
 
         often = {"task": "note", "schedule": 0.5}
         app.conf.beat_schedule = {
-            "capped": often | {"task": "capped"},
+            "capped": often | {"task": "capped", "expect_success_within": 0.1},
             "broken": often | {"payload_factory": "os.getcwd"},
             **{name: often | {"payload_factory": "proj.slow"} for name in "ab"},
         }
@@ -162,6 +163,53 @@ def test_the_endpoint_serves_what_the_manual_names_beside_the_apps_provider(proj
     sockets = psutil.Process(beat.pid).net_connections()
     assert [each.laddr for each in sockets if each.status == "LISTEN"] == [("127.0.0.1", port)]
     assert beat.terminate() == 0
+
+
+@on_redis
+def test_a_real_workers_failure_reaches_status_a_signal_and_the_endpoint(project, broker):
+    with listening() as holder:
+        port = holder.getsockname()[1]
+    project.write(
+        """
+        from celery_taskq_beat import signals
+
+        @app.task(name="bill")
+        def bill():
+            raise ValueError("card declined")
+
+        @signals.run_failed.connect
+        def tell(error, failed_in_a_row, **_):
+            record("told", error=error, in_a_row=failed_in_a_row)
+
+        app.conf.beat_schedule = {"nightly": {"task": "bill", "schedule": 0.5}}
+        """,
+        taskq_url=f"sqlite:///{project.folder}/store.sqlite3",
+        taskq_metrics_port=port,
+        **broker.settings,
+    )
+    project.beat()
+    project.worker()
+    [told] = project.wait_for_runs(1, "told", in_a_row=3)
+    assert "card declined" in told.error
+    assert "runs failed or were lost: bill [nightly]" in " ".join(
+        project.taskq("status", check=False).stdout.split()
+    )
+    with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=30) as client:
+        assert client.get("/healthz").status_code == 200
+        families = text_string_to_metric_families(client.get("/metrics").text)
+    samples = [sample for family in families for sample in family.samples if sample.value]
+    named = set(re.findall(r"taskq_(?:runs?|health)_\w+", MANUAL.read_text()))
+    assert len(named) == 4 and named <= {sample.name for sample in samples}
+    assert "keeps_failing" in {sample.labels.get("kind") for sample in samples}
+
+
+def test_healthz_fails_once_the_ticks_stop():
+    with listening() as holder:
+        port = holder.getsockname()[1]
+    ages = [61, 59]
+    with closing(Endpoint("127.0.0.1", port, ages.pop)):
+        url = f"http://127.0.0.1:{port}/healthz"
+        assert [httpx.get(url, trust_env=False).status_code for _ in "ab"] == [200, 503]
 
 
 def test_a_taken_port_stops_beat_with_the_reason(project):
