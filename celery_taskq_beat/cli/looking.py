@@ -40,6 +40,8 @@ from celery_taskq_beat.reports.wording import (
     span,
 )
 from celery_taskq_beat.rules.owed import ON_TIME
+from celery_taskq_beat.runtime import Runtime
+from celery_taskq_beat.settings import FOLLOWED
 
 _RECENT = 5
 _SHOWN_APART = ("name", "timezone", "catch_up", "catch_up_window", "overlap", "max_runs")
@@ -139,9 +141,15 @@ def _details(handle: ScheduleHandle, now: datetime) -> dict[str, Any]:
         "Catch up": handle.catch_up + window,
         "Overlap": handle.overlap,
         **options_in_words(handle.row, apart_from=_SHOWN_APART),
-        "Owner": _OWNERS.get(handle.owner, handle.owner),
+        "Owner": _owner(handle),
         "Changed": at(handle.updated_at),
     }
+
+
+def _owner(handle: ScheduleHandle) -> str:
+    if Runtime.of(current_app()).settings.follows(handle.row):
+        return f"{FOLLOWED} (edit its row there)"
+    return _OWNERS.get(handle.owner, handle.owner)
 
 
 def _backfill(backfill: Backfill, zone: str) -> str:

@@ -165,8 +165,8 @@ class _Step:
             try:
                 if row := self._schedule_for(id_, want, own.get(id_), holder):
                     rows[id_] = placed(row, None) if want.one_off in done_here else row
-            except InvalidInput as error:
-                wanted[id_] = want = Wanted(want.source, problem=str(error))
+            except Exception as error:  # It is this row's problem, and must stop no other.
+                wanted[id_] = want = Wanted(want.source, problem=values.cause(error))
                 if row := self._schedule_for(id_, want, own.get(id_), None):
                     rows[id_] = row
 

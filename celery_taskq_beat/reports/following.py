@@ -18,6 +18,7 @@ from celery_taskq_beat.store.reports.health import Count
 from celery_taskq_beat.threads import close_django_connections
 
 _NAMED = 3
+_RETIRED = "Its entry has left beat_schedule. Delete the row, or save it to have it run."
 
 
 def source_findings(runtime: Runtime, link: Link) -> Iterator[Finding]:
@@ -45,7 +46,9 @@ def _while_following(link: Link, state: SourceState | None, now: datetime) -> It
         )
     count, first = followed.problems(link, _NAMED)
     if count:
-        reasons = " ".join(f"{quoted(name)}: {sentence(reason)}" for name, reason in first)
+        reasons = " ".join(
+            f"{quoted(name)}: {sentence(reason or _RETIRED)}" for name, reason in first
+        )
         more = " Beat's log has the others." if count > len(first) else ""
         text = f"{counted(count, 'row')} of {FOLLOWED} cannot run. {reasons}{more}"
         yield Finding("source_rows", "problem", text, Count(count))

@@ -18,6 +18,7 @@ from sqlalchemy import (
     Text,
     bindparam,
     cast,
+    false,
     func,
     literal_column,
     select,
@@ -152,7 +153,9 @@ def limit_silence(link: Link) -> None:
 
 
 def lock_free(link: Link, ids: Sequence[int]) -> dict[int, Counted]:
-    """Locks the rows that nobody else holds. It never waits, so it cannot deadlock with the app."""
+    """Locks the rows that nobody else holds. It waits for none, so it cannot deadlock the app."""
+    if not link.dialect.has_row_locks:  # An empty write takes the file's one lock.
+        link.execute(_tasks.update().where(false()).values(id=_tasks.c.id))
     free = [row.id for row in rows_among(link, _lock, ids)]
     return {
         row.id: Counted(

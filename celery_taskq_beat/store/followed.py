@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from sqlalchemy import Executable, Insert, and_, exists, func, or_, select
+from sqlalchemy import Executable, Insert, and_, exists, func, or_, select, union_all
 
 from celery_taskq_beat.model.ids import id_floor
 from celery_taskq_beat.store.engine.bulk import insert_rows, update_rows
 from celery_taskq_beat.store.engine.link import Link
 from celery_taskq_beat.store.engine.queries import change_among, delete_among, has_tag, rows_among
+from celery_taskq_beat.store.schedules import STATES
 from celery_taskq_beat.store.tables import fires, once, schedules, source, source_rows
 
 
@@ -197,9 +198,17 @@ def _with_runs(link: Link) -> Executable:
     )
 
 
-def problems(link: Link, limit: int) -> tuple[int, list[tuple[str, str]]]:
-    """How many rows cannot be run, and the name and the reason of the first."""
-    has_one = source_rows.c.problem.is_not(None)
-    first = select(source_rows.c.name, source_rows.c.problem).where(has_one).limit(limit)
-    count = link.execute(select(func.count()).where(has_one)).scalar_one()
-    return count, [(name, why) for name, why in link.execute(first.order_by(source_rows.c.id))]
+def problems(link: Link, limit: int) -> tuple[int, list[tuple[str, str | None]]]:
+    """How many enabled rows do not run, and the name and the problem of the first few.
+
+    One with no problem was declared in code, and is retired.
+    """
+    columns = source_rows.c["name", "problem"]
+    retired = select(*columns).select_from(_with_schedules).where(STATES["retired"])
+    stopped = union_all(
+        select(*columns).where(source_rows.c.problem.is_not(None)),
+        retired.where(source_rows.c.enabled),
+    ).subquery()
+    query = select(stopped, func.count().over()).order_by(stopped.c.name).limit(limit)
+    rows = link.execute(query).all()
+    return rows[0][2] if rows else 0, [(name, problem) for name, problem, _ in rows]

@@ -367,6 +367,8 @@ def test_rows_are_run_skipped_and_disabled_here_but_edited_there(app, beat):
     ):
         with pytest.raises(ScheduleOwnedByCode, match="django-celery-beat"):
             change()
+    with pytest.raises(InvalidInput, match="taskq_follow is set"):
+        import_from("django-celery-beat")
     with pytest.raises(InvalidInput, match="django-celery-beat"):
         stored()["off"].enable()
     handle.run_now(), handle.skip_next(), stored()["clocked"].skip_next()
@@ -400,6 +402,11 @@ def test_a_row_that_beat_schedule_made_fires_once_and_obeys_its_switch(app, beat
     assert beat.advance(60) == []
     switch("declared", True)
     assert names(beat.advance(60)) == ["declared"]
+    app.conf.beat_schedule = {}
+    assert set_following(app, beat, True) + beat.advance(60) == []
+    assert "has left beat_schedule" in troubles()[0]
+    edit("declared", interval=every(3600))
+    assert (names(beat.advance(3600)), troubles()) == (["declared"], [])
 
 
 def test_without_the_setting_the_schedules_are_the_operators(app, beat):

@@ -20,8 +20,11 @@ def run_cases(project, url, *arguments, **settings):
     )
 
 
-def test_following(project, store_url):
-    run_cases(project, store_url, TIME_ZONE="Asia/Tokyo")
+def test_following(project, store_kind, store_url):
+    """Every case runs on PostgreSQL. Those that depend on SQL run on the others too."""
+    with_own_sql = "each_kind or deletes or open_transaction or bad_row or an_import or switch"
+    chosen = () if store_kind == "postgresql" else ("-k", with_own_sql)
+    run_cases(project, store_url, *chosen, TIME_ZONE="Asia/Tokyo")
 
 
 @pytest.mark.parametrize(
