@@ -5,7 +5,7 @@ from contextlib import closing
 
 from alembic import context
 
-from celery_taskq_beat.store import columns, schema
+from celery_taskq_beat.store import columns, schema, tables
 from celery_taskq_beat.store.engine.database import Database, parse_url
 
 
@@ -17,6 +17,10 @@ def render_item(kind, item, autogenerate):
     return False
 
 
+def include_name(name, kind, _parents):
+    return name.startswith("taskq_") if kind == "table" else tables.is_declared(name)
+
+
 url = parse_url(os.environ.get("TASKQ_URL") or "sqlite:///scratch.sqlite3")
 with closing(Database(url)) as database, database.raw_connection() as connection:
     context.configure(
@@ -24,6 +28,6 @@ with closing(Database(url)) as database, database.raw_connection() as connection
         target_metadata=columns.metadata,
         version_table=schema.VERSION_TABLE,
         render_item=render_item,
-        include_name=lambda name, kind, _: kind != "table" or name.startswith("taskq_"),
+        include_name=include_name,
     )
     context.run_migrations(schema=None)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import fields
 from datetime import datetime
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, and_, func, select
@@ -12,12 +13,13 @@ from celery_taskq_beat.model.ids import id_floor
 from celery_taskq_beat.store.engine.bulk import insert_rows
 from celery_taskq_beat.store.engine.link import Link
 from celery_taskq_beat.store.engine.queries import count_up_to, exceeds, has_tag
-from celery_taskq_beat.store.filters import has_words
-from celery_taskq_beat.store.tables import fires, skips
+from celery_taskq_beat.store.filters import has_words, one_of_few, tag_branches
+from celery_taskq_beat.store.tables import NOT_SCHEDULED, fires, skips
 
 FIRE_COLUMNS = tuple(fires.c[field.name] for field in fields(Fire))
 _INSERT_SKIP = skips.insert()
 _FEW = 1000
+_NARROW = {"id", "schedule_id", "run_key"}  # filters whose own index is always the best
 
 
 class FireFilter(NamedTuple):
@@ -37,13 +39,13 @@ class FireFilter(NamedTuple):
     older_than: str | None = None  # a fire's id
 
 
-def conditions(link: Link, wanted: FireFilter) -> list[ColumnElement[bool]]:
+def branches(link: Link, wanted: FireFilter) -> list[ColumnElement[bool]]:
+    """A matching fire meets exactly one of these. Only a tag makes more than one."""
     given = {name: value for name, value in wanted._asdict().items() if value is not None}
     found: list[Any] = [fires.c[name] == given[name] for name in given if name in fires.c]
     if not link.dialect.has_statistics and _has_many_candidates(link, given):
         # With no statistics, SQLite would sort them all for every page. This hides their index.
-        found = [and_(*found).is_(True)]
-    found += [has_tag(fires, wanted.tag)] if wanted.tag is not None else []
+        found = [(each if each.left is fires.c.source else each.is_(True)) for each in found]
     found += [fires.c.id >= id_floor(wanted.since)] if wanted.since else []
     found += [fires.c.id < id_floor(wanted.until)] if wanted.until else []
     found += has_words(wanted.search or "", fires.c.run_key, fires.c.name)
@@ -53,25 +55,33 @@ def conditions(link: Link, wanted: FireFilter) -> list[ColumnElement[bool]]:
     if wanted.resent is not None:
         resent_as = fires.c.resent_as
         found.append(resent_as.is_not(None) if wanted.resent else resent_as.is_(None))
-    return found
+    if given.keys() & _NARROW:
+        return [and_(*found, *([has_tag(fires, wanted.tag)] if wanted.tag else []))]
+    if wanted.source == "schedule":  # which its index may leave out
+        few = one_of_few(link, fires, fires.c.schedule_id > 0)
+        found += [] if few is None else [few]
+    elif wanted.source:
+        found.append(NOT_SCHEDULED)
+    return [and_(branch, *found) for branch in tag_branches(link, fires, wanted.tag)]
 
 
 def fire_page(link: Link, wanted: FireFilter, after: Fire | None, limit: int) -> list[Fire]:
     """The next fires, newest first."""
-    query = select(*FIRE_COLUMNS).where(*conditions(link, wanted))
+    query = select(*FIRE_COLUMNS).order_by(fires.c.id.desc()).limit(limit)
     query = query.where(fires.c.id < after.id) if after else query
-    return [Fire(*row) for row in link.execute(query.order_by(fires.c.id.desc()).limit(limit))]
+    rows = [row for each in branches(link, wanted) for row in link.execute(query.where(each))]
+    return [Fire(*row) for row in sorted(rows, key=itemgetter(0), reverse=True)[:limit]]
 
 
 def count_fires(link: Link, wanted: FireFilter, most: int | None = None) -> int:
     """Counts no further than `most`."""
-    return count_up_to(link, select(fires.c.id).where(*conditions(link, wanted)), most)
+    return count_up_to(link, map(select(fires.c.id).where, branches(link, wanted)), most)
 
 
 def _has_many_candidates(link: Link, given: dict[str, Any]) -> bool:
     """Whether the best index is one that is not in order of id, and it finds many rows."""
     indexed = [fires.c[name] == given[name] for name in ("actor", "state") if name in given]
-    if not indexed or given.keys() & {"id", "schedule_id", "run_key"}:
+    if not indexed or given.keys() & _NARROW:
         return False
     return exceeds(link, select(fires.c.state).where(*indexed), _FEW)
 

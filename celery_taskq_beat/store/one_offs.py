@@ -34,7 +34,7 @@ from celery_taskq_beat.store.engine.queries import (
     page_after,
     rows_among,
 )
-from celery_taskq_beat.store.filters import has_words
+from celery_taskq_beat.store.filters import has_words, tag_branches
 from celery_taskq_beat.store.pauses import unparked_due_at
 from celery_taskq_beat.store.tables import once
 
@@ -224,7 +224,8 @@ def cancel_matching(link: Link, wanted: OneOffFilter, run_keys: Sequence[str]) -
     """Removes those of the entries that still match, once any claim of them has ended."""
     query = select(*once.c["id", "run_key", "actor", "run_at"]).order_by(once.c.run_key)
     # Only the keys may choose the index: see `lock`.
-    still_matches = and_(true(), *_conditions(wanted)).is_(True)
+    has_its_tag = true() if wanted.tag is None else has_tag(once, wanted.tag)
+    still_matches = and_(has_its_tag, *_apart_from_tag(wanted)).is_(True)
     query = query.where(link.dialect.among(once.c.run_key, "keys"), still_matches)
     locking = by_index(query, once, "taskq_once_run_key").with_for_update()
     rows = link.execute(locking, {"keys": list(run_keys)}).all()
@@ -233,13 +234,18 @@ def cancel_matching(link: Link, wanted: OneOffFilter, run_keys: Sequence[str]) -
     return len(rows)
 
 
-def _conditions(wanted: OneOffFilter) -> list[Any]:
-    before, since, actor, run_key, tag, search, up_to_id = wanted
+def _branches(link: Link, wanted: OneOffFilter) -> list[Any]:
+    """A matching entry meets exactly one of these."""
+    others = _apart_from_tag(wanted)
+    return [and_(branch, *others) for branch in tag_branches(link, once, wanted.tag)]
+
+
+def _apart_from_tag(wanted: OneOffFilter) -> list[Any]:
+    before, since, actor, run_key, _tag, search, up_to_id = wanted
     found: list[Any] = [once.c.run_at < before] if before else []
     found += [once.c.run_at >= since] if since else []
     found += [once.c.actor == actor] if actor is not None else []
     found += [once.c.run_key == run_key] if run_key is not None else []
-    found += [has_tag(once, tag)] if tag is not None else []
     found += [once.c.id + 0 <= up_to_id] if up_to_id is not None else []  # The sum has no index.
     return found + has_words(search or "", once.c.run_key)
 
@@ -254,11 +260,13 @@ def page(
 ) -> list[OneOffRow]:
     """The next entries in order of time."""
     query = select(*row_columns(once.c.payload if with_payload else null()))
-    query = query.where(*_conditions(wanted)).limit(limit)
-    position = (after.run_at, after.id) if after else None
-    return [
-        OneOffRow(*row) for row in page_after(link, query, (once.c.run_at, once.c.id), position)
+    order, position = (once.c.run_at, once.c.id), (after.run_at, after.id) if after else None
+    rows = [
+        OneOffRow(*row)
+        for branch in _branches(link, wanted)
+        for row in page_after(link, query.where(branch).limit(limit), order, position)
     ]
+    return sorted(rows, key=attrgetter("run_at", "id"))[:limit]
 
 
 def row_columns(payload: Any) -> list[Any]:
@@ -269,7 +277,7 @@ def row_columns(payload: Any) -> list[Any]:
 
 def count(link: Link, wanted: OneOffFilter, most: int | None = None) -> int:
     """Counts no further than `most`."""
-    return count_up_to(link, select(once.c.id).where(*_conditions(wanted)), most)
+    return count_up_to(link, map(select(once.c.id).where, _branches(link, wanted)), most)
 
 
 def last_id(link: Link) -> int:

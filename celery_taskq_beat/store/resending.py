@@ -12,7 +12,7 @@ from celery_taskq_beat.store import history, unstarted
 from celery_taskq_beat.store.engine.bulk import CHUNK, LIGHT_PAYLOAD, update_rows
 from celery_taskq_beat.store.engine.dialects import by_index
 from celery_taskq_beat.store.engine.link import Link
-from celery_taskq_beat.store.engine.queries import HEAVY_PER_PAGE, rows_among
+from celery_taskq_beat.store.engine.queries import HEAVY_PER_PAGE, count_up_to, rows_among
 from celery_taskq_beat.store.fires import is_in
 from celery_taskq_beat.store.history import FireFilter
 from celery_taskq_beat.store.tables import fires, schedules
@@ -38,19 +38,18 @@ def _to_mend(wanted: FireFilter) -> list[ColumnElement[bool]]:
     return [_c.resent_as.is_(None), *never_started]
 
 
-def _matching(link: Link, wanted: FireFilter) -> Any:
-    conditions = history.conditions(link, wanted._replace(state=None))
-    return select(_c.id).where(_c.state.in_(_states(wanted)), *_to_mend(wanted), *conditions)
+def _matching(link: Link, wanted: FireFilter) -> list[Any]:
+    query = select(_c.id).where(_c.state.in_(_states(wanted)), *_to_mend(wanted))
+    return [query.where(each) for each in history.branches(link, wanted._replace(state=None))]
 
 
 def count(link: Link, wanted: FireFilter) -> int:
-    counted = _matching(link, wanted).with_only_columns(func.count()).select_from(fires)
-    return int(link.execute(counted).scalar_one())
+    return count_up_to(link, _matching(link, wanted), None)
 
 
 def matching_ids(link: Link, wanted: FireFilter) -> list[str]:
     """Oldest first. No index has that order, so reading them in pages would sort for each page."""
-    return sorted(link.execute(_matching(link, wanted)).scalars())
+    return sorted({row.id for query in _matching(link, wanted) for row in link.execute(query)})
 
 
 def next_candidates(

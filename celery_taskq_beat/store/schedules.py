@@ -33,12 +33,12 @@ from celery_taskq_beat.store.engine.dialects import by_index
 from celery_taskq_beat.store.engine.link import Link
 from celery_taskq_beat.store.engine.queries import (
     delete_among,
-    has_tag,
     light_payload,
     page_after,
     rows_among,
     with_heavy_payloads,
 )
+from celery_taskq_beat.store.filters import tagged
 from celery_taskq_beat.store.pauses import PARKED, unparked_due_at
 from celery_taskq_beat.store.quarantine import LOADING_ERRORS
 from celery_taskq_beat.store.tables import backfills, schedules
@@ -156,7 +156,7 @@ def page(
     columns = row_columns(payload=light_payload(schedules), **outcomes.ROW_COLUMNS)
     conditions: list[Any] = [STATES[state]] if state else []
     conditions += [schedules.c.actor == actor] if actor is not None else []
-    conditions += [has_tag(schedules, tag)] if tag is not None else []
+    conditions += [tagged(link, schedules, tag)] if tag is not None else []
     query = select(*columns).where(*conditions).limit(CHUNK)
     rows = page_after(
         link, query, (schedules.c.actor, schedules.c.name), after.identity if after else None
@@ -226,7 +226,7 @@ def names(link: Link, actor: str, limit: int) -> list[str]:
 
 
 def with_tag(link: Link, tag: str, actor: str | None) -> list[Identity]:
-    query = select(schedules.c.actor, schedules.c.name).where(has_tag(schedules, tag))
+    query = select(schedules.c.actor, schedules.c.name).where(tagged(link, schedules, tag))
     query = query if actor is None else query.where(schedules.c.actor == actor)
     return sorted((row.actor, row.name) for row in link.execute(query))
 

@@ -85,6 +85,11 @@ __all__ = [
 ]  # fmt: skip
 
 
+def is_declared(name: str | None, *_kind_and_parents: Any) -> bool:
+    """For Alembic's `include_name`. The tag indexes differ by database: see `store.filters`."""
+    return not (name or "").endswith(("tag1", "tag2", "tag3"))
+
+
 def _sparse_index(name: str, column: str, *more: str) -> Index:
     """An index that leaves out rows without the column, where the database can."""
     present = text(f"{column} IS NOT NULL")
@@ -205,6 +210,7 @@ once = Table(
 )
 
 _unfinished_slot = text("schedule_id IS NOT NULL AND finished_at IS NULL")
+NOT_SCHEDULED = text("source <> 'schedule'")  # A burst of slots adds nothing to that index.
 _watched = text("route IS NOT NULL AND started_at IS NULL")
 
 fires = Table(
@@ -239,6 +245,12 @@ fires = Table(
         *("state", "route", "seen_at", "id"),
         postgresql_where=_watched,
         sqlite_where=_watched,
+    ),
+    Index(
+        "taskq_fires_source",
+        *("source", "id"),
+        postgresql_where=NOT_SCHEDULED,
+        sqlite_where=NOT_SCHEDULED,
     ),
     Index("taskq_fires_state", "state", "seen_at"),
     Index("taskq_fires_actor", "actor", "state", "seen_at"),

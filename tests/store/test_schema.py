@@ -35,6 +35,7 @@ def opened(url, **options):
 def differences(database):
     with database.raw_connection() as connection:
         options = {"version_table": schema.VERSION_TABLE, "compare_server_default": False}
+        options["include_name"] = tables.is_declared
         return compare_metadata(MigrationContext.configure(connection, opts=options), metadata)
 
 

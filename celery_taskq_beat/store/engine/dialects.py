@@ -166,6 +166,10 @@ class Dialect:
         path = literal_column("'$.\"'", Text) + key + literal_column(f"'\"[{position}]'", Text)
         return func.json_extract(document, path)
 
+    def tag_at(self, table: Table, place: int) -> ColumnElement[str]:
+        """What the tag index of this place is on: see `store.filters`."""
+        return literal_column(f"{table.name}.tag{place}", Text)
+
     def error_kind(self, error: Any) -> ErrorKind | None:
         """What a driver's error means, or `None` if its code does not tell."""
         if not (code := getattr(error, "sqlite_errorcode", None)):
@@ -258,6 +262,14 @@ class PostgreSQL(Dialect):
         entry = document.cast(JSONB).op("->")(key)
         item: ColumnElement[Any] = entry.op("->>", return_type=Text)(literal_column(str(position)))
         return item
+
+    def tag_at(self, table: Table, place: int) -> ColumnElement[str]:
+        def line(number: int) -> str:
+            return f"split_part({table.name}.tags, chr(10), {number + 1})"
+
+        tag = f"NULLIF({line(place)}, '')"
+        last = f"CASE WHEN {line(4)} <> '' THEN '' ELSE {tag} END"
+        return literal_column(tag if place < 3 else last, Text)
 
     def error_kind(self, error: Any) -> ErrorKind | None:
         if not (code := _sqlstate(error)):

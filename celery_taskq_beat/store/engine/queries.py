@@ -1,6 +1,6 @@
 """Pieces that several queries share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from sqlalchemy import ColumnElement, Executable, Table, case, func, select
@@ -16,7 +16,7 @@ WithPayload = TypeVar("WithPayload", bound=Any)
 
 
 def has_tag(table: Table, tag: str) -> ColumnElement[bool]:
-    """LIKE would ignore letter case on SQLite."""
+    """No index serves it: see `store.filters`. LIKE would ignore letter case on SQLite."""
     tags = table.c.tags
     return func.length(func.replace(tags, f"\n{tag}\n", "", type_=Exact())) < func.length(tags)
 
@@ -73,9 +73,13 @@ def exceeds(link: Link, query: Any, count: int, bound: Parameters = None) -> boo
     return link.execute(query.offset(count).limit(1), bound).first() is not None
 
 
-def count_up_to(link: Link, query: Any, most: int | None) -> int:
-    counted = select(func.count()).select_from(query.limit(most).subquery())
-    return int(link.execute(counted).scalar_one())
+def count_up_to(link: Link, queries: Iterable[Any], most: int | None) -> int:
+    """The rows of all the queries. It reads no more than `most`."""
+    total = 0
+    for query in queries:
+        rows = query.limit(None if most is None else most - total).subquery()
+        total += link.execute(select(func.count()).select_from(rows)).scalar_one()
+    return total
 
 
 def page_after(

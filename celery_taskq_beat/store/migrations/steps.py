@@ -19,7 +19,7 @@ class Steps:
         }:
             op.add_column(table, column, schema=self._schema)
 
-    def index(self, table: str, suffix: str, columns: list[str], where: str | None = None) -> None:
+    def index(self, table: str, suffix: str, columns: list[Any], where: str | None = None) -> None:
         name = f"{table}_{suffix}"
         if context.is_offline_mode() or not sa.inspect(op.get_bind()).has_index(
             table, name, self._schema
