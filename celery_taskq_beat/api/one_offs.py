@@ -1,6 +1,7 @@
 """One-offs: single calls that are stored now and fire later."""
 
 import inspect
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from datetime import UTC, datetime, timedelta
@@ -22,6 +23,8 @@ from celery_taskq_beat.schedules.spec import as_arguments, as_payload
 from celery_taskq_beat.store import keys
 from celery_taskq_beat.store import one_offs as pending_one_offs
 from celery_taskq_beat.store.one_offs import OneOffFilter
+
+_CLAIM_GAP = 0.25  # seconds; several of beat's tries at a locked entry
 
 
 @dataclass(frozen=True, repr=False)
@@ -118,7 +121,10 @@ def debounce(
     runtime = Runtime.of(app_of(signature, app))
     headers = context.current(runtime)
     with runtime.reading(connection) as link:
-        now = link.now()
+        now, due_at = pending_one_offs.past_deadline(link, run_key)
+        if due_at and not runtime.is_manual and (pause := _pause_for_claim(now - due_at)):
+            time.sleep(pause)
+            now = link.now()
         is_one_statement = link.dialect.has_returning and current_author().is_application
     one_off = OneOff(signature, run_in=quiet, run_key=run_key, tags=tags)
     row = row_of(runtime, one_off, next(fire_ids(datetime.now(UTC))), now, headers)
@@ -127,6 +133,14 @@ def debounce(
     with runtime.writing(connection, one_statement=is_one_statement) as link:
         run_at, replaced = pending_one_offs.debounce(link, row, deadline)
     return _entry(row._replace(run_at=run_at), replaced)
+
+
+def _pause_for_claim(overdue: timedelta) -> float:
+    """Beat passes over a locked entry, and calls that queue for it would keep it locked for ever.
+
+    So once `max_wait` has run out, all callers leave it alone at the start of each second.
+    """
+    return max(0, _CLAIM_GAP - max(0, overdue.total_seconds()) % 1)
 
 
 def cancel_scheduled(run_key: str, *, app: Celery | None = None, connection: Any = None) -> bool:

@@ -85,6 +85,18 @@ def debounce(link: Link, row: OneOffRow, deadline: datetime | None) -> tuple[dat
     return run_at, version > 1
 
 
+def past_deadline(link: Link, run_key: str) -> tuple[datetime, datetime | None]:
+    """The time, and since when the entry has been due if it is past its deadline. Takes no lock."""
+    now, due_at = link.execute(link.prepared(_past_deadline), {"key": run_key}).one()
+    return now, due_at
+
+
+def _past_deadline(link: Link) -> Executable:
+    is_past = once.c.debounce_deadline <= link.clock(), once.c.due_at <= link.clock()
+    due_at = select(once.c.due_at).where(once.c.run_key == bindparam("key"), *is_past)
+    return select(link.clock(), due_at.scalar_subquery())
+
+
 def _debounce(link: Link) -> Executable:
     def replacement(new: Any) -> dict[str, Any]:
         # MySQL may show the deadline before or after its assignment. Both give the same times.
