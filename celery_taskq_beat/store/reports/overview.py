@@ -5,11 +5,11 @@ from datetime import datetime, timedelta
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from sqlalchemy import Executable, Table, bindparam, func, literal_column, select, union_all
+from sqlalchemy import Executable, Table, bindparam, func, literal_column, or_, select, union_all
 
 from celery_taskq_beat.model import RESENDABLE, UNSUCCESSFUL, Fire
 from celery_taskq_beat.store.engine.link import Link
-from celery_taskq_beat.store.history import FIRE_COLUMNS, FireFilter, conditions
+from celery_taskq_beat.store.history import FIRE_COLUMNS, FireFilter, branches
 from celery_taskq_beat.store.tables import fires, once, schedules, skips
 
 _ERROR_START = 200
@@ -64,7 +64,7 @@ def _latest_failures(link: Link, within: timedelta, limit: int) -> Executable:
 def errors_of(link: Link, wanted: FireFilter, limit: int) -> list[tuple[str, str, datetime]]:
     """The actor, the error's start and the time, of the matching fires that ended last."""
     error = func.substr(func.coalesce(fires.c.error, ""), 1, _ERROR_START)
-    query = select(fires.c.actor, error, fires.c.seen_at).where(*conditions(link, wanted))
+    query = select(fires.c.actor, error, fires.c.seen_at).where(or_(*branches(link, wanted)))
     query = query if wanted.state else query.where(fires.c.state.in_(RESENDABLE))
     rows = link.execute(query.order_by(fires.c.seen_at.desc()).limit(limit))
     return [(actor, error, at) for actor, error, at in rows]
