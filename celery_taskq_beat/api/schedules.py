@@ -26,6 +26,7 @@ from celery_taskq_beat.schedules.spec import CronScheduleSpec
 from celery_taskq_beat.store import schedules
 from celery_taskq_beat.store.engine.bulk import chunks
 from celery_taskq_beat.store.engine.link import Link
+from celery_taskq_beat.store.reports.health import SCHEDULE_FINDINGS, ScheduleFinding, concerned
 from celery_taskq_beat.timing.slots import calendar_gap
 
 _SUGGESTIONS_FROM = 2000
@@ -179,6 +180,7 @@ def list_schedules(
     *,
     tag: str | None = None,
     state: ScheduleState | None = None,
+    finding: ScheduleFinding | None = None,
     app: Celery | None = None,
     connection: Any = None,
 ) -> Iterator[ScheduleHandle]:
@@ -189,8 +191,13 @@ def list_schedules(
         "tag": values.optional(values.tag, "tag", tag),
         "state": state and values.choice("state", state, get_args(ScheduleState)),
     }
-    rows = runtime.stream(connection, lambda link, last: schedules.page(link, last, **filters))
-    return (ScheduleHandle(runtime, row) for row in rows)
+    kind = finding and values.choice("finding", finding, SCHEDULE_FINDINGS)
+
+    def page_after(link: Link, last: ScheduleRow | None) -> list[ScheduleRow]:
+        only = concerned(link, kind, runtime.settings.pending_timeout) if kind else None
+        return schedules.page(link, last, only=only, **filters)
+
+    return (ScheduleHandle(runtime, row) for row in runtime.stream(connection, page_after))
 
 
 class TaggedSchedules:

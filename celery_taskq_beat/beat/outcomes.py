@@ -4,10 +4,12 @@ It runs in beat so that workers, whose rate matters most, do nothing for it. Bea
 one lock, so each end is counted and announced by exactly one of them.
 """
 
+import logging
 import math
 from datetime import datetime, timedelta
 
 from celery_taskq_beat.beat.chores import ChoreResult, Situation
+from celery_taskq_beat.errors import StoreDamaged, StoreUnavailable
 from celery_taskq_beat.model import HEARTBEAT, UNSUCCESSFUL
 from celery_taskq_beat.model.events import Activity, Event, EventName, FinishedFire, about_schedule
 from celery_taskq_beat.rules import outcomes as rules
@@ -18,11 +20,14 @@ from celery_taskq_beat.store.engine.database import Database
 from celery_taskq_beat.store.engine.link import Link
 from celery_taskq_beat.telemetry.reporter import Reporter
 
+logger = logging.getLogger(__name__)
+
 # An end is stamped before it commits. One that shows up within this time is still counted.
 COMMITS_WITHIN = timedelta(seconds=15)
 _EVERY = HEARTBEAT.total_seconds()
 _GIVES_WAY_FOR = 10.0  # seconds, to work that is due
 _STEP_TAKES = timedelta(seconds=0.2)
+_RETRIES_AFTER = 60.0  # seconds
 _PRUNES_EVERY = 600.0  # seconds
 _LONG_AGO = timedelta(days=20 * 365)
 
@@ -46,9 +51,17 @@ class OutcomeCounter:
         is_in_the_way = look.due or (look.upcoming and look.upcoming - look.now < _STEP_TAKES)
         if is_in_the_way and time < self._gives_way_until:
             return ChoreResult()
-        if self.count_a_page():
-            return ChoreResult(has_more=True)
-        self._rests_until, self._gives_way_until = time + _EVERY, None
+        self._rests_until = time + _EVERY  # Even after an error, the next ticks get to fire.
+        try:
+            if self.count_a_page():
+                self._rests_until = time
+                return ChoreResult(has_more=True)
+        except (StoreUnavailable, StoreDamaged):
+            raise
+        except Exception:
+            logger.exception("Finished fires cannot be counted. Firing goes on.")
+            self._rests_until = time + _RETRIES_AFTER
+        self._gives_way_until = None
         if time >= self._prunes_at:
             self._prunes_at = time + _PRUNES_EVERY
             with self._database.transaction() as link:

@@ -52,11 +52,13 @@ _OWNERS = {"code": "code (change its declaration to edit it)", "operator": "oper
 @click.argument("actor", required=False)
 @click.option("--tag", help="Only schedules with this tag.")
 @click.option("--state", metavar="STATE", help="Only enabled, disabled, finished or retired ones.")
+@click.option("--finding", metavar="KIND", help="Only those that this finding of status is about.")
 @json_option
-def list_(actor: str | None, tag: str | None, state: Any, as_json: bool) -> None:
+def list_(actor: str | None, tag: str | None, state: Any, finding: Any, as_json: bool) -> None:
     """List schedules, by task and name."""
     app = current_app()
-    handles = unless_mistyped(actor, list_schedules(actor, tag=tag, state=state, app=app))
+    found = list_schedules(actor, tag=tag, state=state, finding=finding, app=app)
+    handles = unless_mistyped(actor, found)
     if as_json:
         print_json(map(views.schedule_record, handles))
         return
@@ -64,7 +66,9 @@ def list_(actor: str | None, tag: str | None, state: Any, as_json: bool) -> None
     print_table(
         ("TASK [NAME]", "NEXT"),
         (_row(handle, now) for handle in handles),
-        empty="No schedule matches." if actor or tag or state else "There are no schedules.",
+        empty="No schedule matches."
+        if actor or tag or state or finding
+        else "There are no schedules.",
         fixed=("NEXT",),
     )
 
@@ -79,6 +83,8 @@ def _row(handle: ScheduleHandle, now: datetime) -> Row:
 def _trouble(handle: ScheduleHandle, now: datetime) -> str | None:
     if handle.consecutive_failures:
         return f"{counted(handle.consecutive_failures, 'failure')}: {handle.last_fire_error}"
+    if handle.failed_in_a_row:
+        return f"{counted(handle.failed_in_a_row, 'run')} failed in a row; `show` gives the error."
     if handle.row.held:
         return "Held until the previous fire ends."
     if handle.next_fire_at and handle.next_fire_at <= now - ON_TIME:

@@ -1,7 +1,7 @@
 """Judges the facts of a `Status`: what is wrong, how badly, with what, and how to mend it."""
 
 from collections.abc import Iterator
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Literal, NamedTuple
 
 from celery_taskq_beat.reports.status import Finding, Status
@@ -21,6 +21,7 @@ from celery_taskq_beat.store.reports.health import Concerned, Count
 START_BEAT = "Start one: `celery -A proj beat -S taskq`."
 CHECK_BEAT = "Read beat's log: the broker may be down, or beat may be behind."
 _NAMES_IN_TEXT = 3
+_COUNTS_WITHIN = timedelta(minutes=5)
 _SHOW_ERROR = "`celery taskq show` gives the error."
 _END_THE_RUN = "`celery taskq show` gives that fire. If it hangs, stop it, and set a time limit."
 _CHECK_QUEUE = "Workers may be behind, or none may consume the queue: "
@@ -132,7 +133,8 @@ def _counted(kind: str, found: Concerned, now: datetime, *, has_beats: bool) -> 
     queues = f" in the queue{plural} {', '.join(map(repr, found.queues))}" if found.queues else ""
     mend = "Start a beat." if mend == CHECK_BEAT and not has_beats else mend
     what = what.format(age=age, queues=queues)
-    text = f"{counted(found.count, noun)} {what}: {_names(found)}. {mend}"
+    in_full = f" (`celery taskq list --finding {kind}`)" if noun == "schedule" else ""
+    text = f"{counted(found.count, noun)} {what}: {_names(found, in_full)}. {mend}"
     if noun == "schedule":
         filters = {"finding": kind}
         return Finding(kind, severity, text, found.count, found.schedules, "schedules", filters)
@@ -141,10 +143,10 @@ def _counted(kind: str, found: Concerned, now: datetime, *, has_beats: bool) -> 
     return Finding(kind, severity, text, found.count, found.schedules, "fires", {"state": state})
 
 
-def _names(found: Concerned) -> str:
+def _names(found: Concerned, in_full: str) -> str:
     labels = (schedule_label(each.actor, each.name) for each in found.schedules)
     names = list(dict.fromkeys([*labels, *found.actors]))
-    more = ", and more" if found.has_unnamed or names[_NAMES_IN_TEXT:] else ""
+    more = f", and more{in_full}" if found.has_unnamed or names[_NAMES_IN_TEXT:] else ""
     return ", ".join(names[:_NAMES_IN_TEXT]) + more
 
 
@@ -183,6 +185,15 @@ def _about_the_store(status: Status, now: datetime, runtime: Runtime) -> Iterato
             "warning",
             f"This store serves the app {status.store.app!r}, not {app_name(runtime.app)!r}. "
             "Check -A and taskq_url.",
+        )
+    long_ago = now - _COUNTS_WITHIN
+    has_had_time = any(beat.revision and beat.started_at < long_ago for beat in status.beats)
+    if has_had_time and (status.counted_until or long_ago) <= long_ago:
+        yield Finding(
+            "counting_behind",
+            "warning",
+            "Beats have not counted the fires that finished lately, so failing schedules and "
+            "overdue successes may be missing here. Read beat's log.",
         )
     if correction := status.clock_correction:
         yield Finding(

@@ -25,7 +25,7 @@ def status(app: Celery | None = None) -> Status:
         store = StoreStatus(store.location, state.verdict, state.revision)
         state.require_ready(store.location)
         with runtime.reading() as link:
-            found = _assess(runtime, link)
+            found = _assess(runtime, link, has_tasks=False)
     except StoreError as error:
         store = replace(store, state="unreachable") if store.state == "ready" else store
         return Status(store, findings=(Finding("store", "problem", str(error)),))
@@ -35,13 +35,14 @@ def status(app: Celery | None = None) -> Status:
 def findings_by_kind(runtime: Runtime, link: Link) -> Counter[tuple[str, ...]]:
     """For the metrics: how many things the findings of each kind and severity are about."""
     counts: Counter[tuple[str, ...]] = Counter()
-    for finding in _assess(runtime, link).findings:
+    for finding in _assess(runtime, link, has_tasks=True).findings:
         counts[finding.kind, finding.severity] += finding.count.value
     return counts
 
 
-def _assess(runtime: Runtime, link: Link) -> Status:
-    found = read_status(runtime, link, StoreStatus(str(runtime.database), "ready"))
+def _assess(runtime: Runtime, link: Link, *, has_tasks: bool) -> Status:
+    store = StoreStatus(str(runtime.database), "ready")
+    found = read_status(runtime, link, store, has_tasks=has_tasks)
     judged = [*findings(found, runtime), *source_findings(runtime, link)]
     problems_first = sorted(judged, key=lambda each: each.severity)
     return replace(found, findings=tuple(problems_first))

@@ -13,7 +13,7 @@ from celery_taskq_beat.model.rows import Identity
 from celery_taskq_beat.rules.admission import NO_RULES, Ledger
 from celery_taskq_beat.rules.owed import ON_TIME
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.store import actors, beats, blocking, clock_recovery, pauses
+from celery_taskq_beat.store import actors, beats, blocking, clock_recovery, outcomes, pauses
 from celery_taskq_beat.store.clock_recovery import Correction
 from celery_taskq_beat.store.engine.link import Link
 from celery_taskq_beat.store.reports import health
@@ -115,6 +115,7 @@ class Status:
     caps: Mapping[str, int] = field(default_factory=dict)
     clock_correction: Correction | None = None  # in the last day
     pauses: tuple[Pause, ...] = ()
+    counted_until: datetime | None = None  # Tallies hold every fire that ended before this.
     # By kind of finding, whom it concerns.
     concerned: Mapping[str, Concerned] = field(default_factory=dict)
     findings: tuple[Finding, ...] = ()  # problems first
@@ -133,12 +134,13 @@ class Status:
         return all(each.kind in _HARMLESS for each in self.findings)
 
 
-def read_status(runtime: Runtime, link: Link, store: StoreStatus) -> Status:
+def read_status(runtime: Runtime, link: Link, store: StoreStatus, *, has_tasks: bool) -> Status:
+    """Unless the app `has_tasks` already, their modules are imported when they are needed."""
     now, settings = link.now(), runtime.settings
     cutoff = now - ON_TIME
     live = list(map(_beat_status, beats.live(link)))
     caps = actors.all_caps(link)
-    blocked = _blocked_actors(runtime, link, cutoff, caps)
+    blocked = _blocked_actors(runtime, link, cutoff, caps, has_tasks)
     concerned: dict[str, Concerned] = {
         kind: health.schedules_with(link, kind, settings.pending_timeout)
         for kind in health.SCHEDULE_FINDINGS
@@ -193,6 +195,7 @@ def read_status(runtime: Runtime, link: Link, store: StoreStatus) -> Status:
         caps=caps,
         clock_correction=clock_recovery.correction_since(link, now - RECENT),
         pauses=tuple(pauses.in_force(link)),
+        counted_until=outcomes.counted_until(link),
         concerned={kind: found for kind, found in concerned.items() if found.count},
     )
 
@@ -211,12 +214,12 @@ def _workers(link: Link, now: datetime, not_started: Count) -> Workers:
 
 
 def _blocked_actors(
-    runtime: Runtime, link: Link, cutoff: datetime, caps: Mapping[str, int]
+    runtime: Runtime, link: Link, cutoff: datetime, caps: Mapping[str, int], has_tasks: bool
 ) -> set[str]:
     """The actors whose late one-offs are waiting for a singleton or a cap."""
     blocked: set[str] = set()
     while late := health.late_one_off_actors(link, cutoff, blocked):
-        if not late <= runtime.app.tasks.keys():
+        if not has_tasks and not late <= runtime.app.tasks.keys():
             runtime.app.loader.import_default_modules()
         more = {actor for actor in late if _is_blocked(runtime, link, actor, cutoff, caps)}
         if not more:

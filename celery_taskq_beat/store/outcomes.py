@@ -75,6 +75,10 @@ def _lock_counting(link: Link) -> Executable:
     return query.with_for_update(skip_locked=True)
 
 
+def counted_until(link: Link) -> datetime | None:
+    return link.execute(select(store.c.counted_until)).scalar()
+
+
 def uncounted(link: Link, since: datetime, now: datetime) -> list[FinishedFire]:
     """The next page of finished fires, in the order of their ends."""
     rows = link.execute(link.prepared(_uncounted), {"since": since, "now": now}).all()

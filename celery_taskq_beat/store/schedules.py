@@ -151,11 +151,13 @@ def page(
     actor: str | None = None,
     tag: str | None = None,
     state: ScheduleState | None = None,
+    only: ColumnElement[bool] | None = None,
 ) -> list[ScheduleRow]:
     """The next schedules in order of identity."""
     columns = row_columns(payload=light_payload(schedules), **outcomes.ROW_COLUMNS)
     conditions: list[Any] = [STATES[state]] if state else []
     conditions += [schedules.c.actor == actor] if actor is not None else []
+    conditions += [only] if only is not None else []
     conditions += [tagged(link, schedules, tag)] if tag is not None else []
     query = select(*columns).where(*conditions).limit(CHUNK)
     rows = page_after(

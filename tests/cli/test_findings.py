@@ -3,12 +3,12 @@
 import logging
 
 import pytest
-from sqlalchemy import select
 
 from celery_taskq_beat import (
     create_schedule,
     get_schedule,
     list_fires,
+    list_schedules,
     pause,
     resend,
     resume,
@@ -18,8 +18,8 @@ from celery_taskq_beat import (
 from celery_taskq_beat.publisher.address import broker_address
 from celery_taskq_beat.reports.health import status
 from celery_taskq_beat.runtime import Runtime
-from celery_taskq_beat.store import fires, tables
-from celery_taskq_beat.store.reports.health import SCHEDULE_FINDINGS, concerned
+from celery_taskq_beat.store import fires, outcomes, tables
+from celery_taskq_beat.store.reports.health import SCHEDULE_FINDINGS
 from celery_taskq_beat.testing import ManualBeat
 from tests.support.manual import run_sql
 
@@ -56,11 +56,7 @@ def finding(kind, handle=None):
         assert f"{handle.actor} [{handle.name}]" in only.text
     if kind in SCHEDULE_FINDINGS:
         assert (only.rows, only.filters) == ("schedules", {"finding": kind})
-        runtime = Runtime.of()
-        with runtime.reading() as link:
-            condition = concerned(link, kind, runtime.settings.pending_timeout)
-            listed = link.execute(select(tables.schedules.c.id).where(condition)).scalars().all()
-        assert listed == [handle.id]
+        assert [each.id for each in list_schedules(finding=kind)] == [handle.id]
     return only
 
 
@@ -213,6 +209,29 @@ def test_a_failing_schedule_that_is_disabled_on_purpose_is_no_finding(beat, flak
     assert kinds() == {"keeps_failing", "success_overdue", "failed"}
     handle.disable()
     assert kinds() == {"failed"}
+
+
+def test_many_schedules_lead_to_their_list(taskq, beat, flaky):
+    for name in "abcd":
+        create_schedule(flaky, 3600, name=name)
+    create_schedule(CHARGE, 3600)
+    beat.run(*beat.advance(hours=1))
+    assert "and more (`celery taskq list --finding last_run_failed`)" in taskq.text("status")
+    listed = taskq.json("list --finding last_run_failed")
+    assert [(each["name"], each["failed_in_a_row"]) for each in listed] == [(n, 1) for n in "abcd"]
+    assert "keeps_failing" in taskq.error("list --finding keep_failing")
+
+
+def test_counting_that_breaks_is_a_finding_and_stops_no_fire(beat, monkeypatch, caplog):
+    create_schedule(CHARGE, 60)
+    beat.inline = True
+    with monkeypatch.context() as patch:
+        patch.setattr(outcomes, "uncounted", lambda *_: 1 / 0)
+        patch.setattr(ManualBeat, "_count_outcomes", lambda _: None)  # as in a real beat
+        assert len(beat.advance(minutes=6)) == 6
+    assert kinds() == {"counting_behind"} and "cannot be counted" in caplog.text
+    beat.tick()
+    assert kinds() == set()
 
 
 def test_a_run_whose_worker_died(beat):
