@@ -103,8 +103,8 @@ class ScheduleRow(Definition):
 
     @classmethod
     def new(cls, definition: Definition, now: datetime, **state: Any) -> "ScheduleRow":
-        # The two instants come first. By name, the rest would take several times as long.
-        return cls(now, now, *definition, **state)  # type: ignore[call-arg, misc]
+        # The two instants come first. By name, the rest would take twice as long.
+        return cls(now, now, *definition, **state)  # type: ignore[arg-type, call-arg, misc]
 
     @property
     def identity(self) -> Identity:

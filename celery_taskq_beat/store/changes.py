@@ -82,8 +82,9 @@ def page(link: Link, wanted: ChangeFilter, before_id: int | None, limit: int) ->
 
 
 def _change(row: Row[Any]) -> Change:
-    fields = {name: tuple(pair) for name, pair in json.loads(row.fields).items()}
-    return Change(**row._asdict() | {"fields": fields})
+    columns = row._asdict()
+    columns["fields"] = {name: tuple(pair) for name, pair in json.loads(row.fields).items()}
+    return Change(**columns)
 
 
 def prune(link: Link, cutoff: datetime, *, only_routine: bool = False) -> bool:

@@ -243,7 +243,7 @@ def insert(link: Link, rows: Sequence[ScheduleRow]) -> dict[Identity, ScheduleRo
     given = {row.identity: row for row in rows}
     ids = insert_rows(link, link.prepared(_insert), _WRITTEN, list(map(_written, rows)))
     if link.dialect.has_returning:
-        stored = [given[actor, name]._replace(id=row_id) for actor, name, row_id in ids]
+        stored = [given[actor, name]._replace(id=row_id) for actor, name, row_id in map(tuple, ids)]
     else:
         found = by_identity(link, given).values()
         stored = [row for row in found if _origin(row) == _origin(given[row.identity])]
