@@ -3,6 +3,8 @@
 import socket
 
 import uvicorn
+from starlette.applications import Starlette
+from starlette.routing import Mount
 
 from celery_taskq_beat.admin.mounts import serving
 from celery_taskq_beat.admin.site import Site
@@ -20,6 +22,7 @@ def listen(host: str, port: int) -> socket.socket:
         ) from None
 
 
-def serve(site: Site, listener: socket.socket) -> None:
-    config = uvicorn.Config(serving(site), log_level="warning", server_header=False, ws="none")
+def serve(site: Site, listener: socket.socket, prefix: str = "") -> None:
+    pages = Starlette(routes=[Mount(prefix, serving(site))])
+    config = uvicorn.Config(pages, log_level="warning", server_header=False, ws="none")
     uvicorn.Server(config).run([listener])

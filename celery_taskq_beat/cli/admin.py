@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import secrets
 import sys
 from contextlib import suppress
@@ -23,6 +24,9 @@ _RIGHTS = {"viewer": "read-only", "operator": "with actions", "editor": "with ac
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=8765, show_default=True, help="0 picks one."
+)
+@click.option(
+    "--prefix", default="", metavar="PATH", help="The path to serve under, behind a proxy."
 )
 @click.option("--actions", is_flag=True, help="Show the buttons, as --role operator does.")
 @click.option("--role", metavar="ROLE", help="What users may do: viewer, operator or editor.")
@@ -46,6 +50,7 @@ _RIGHTS = {"viewer": "read-only", "operator": "with actions", "editor": "with ac
 def admin(
     host: str,
     port: int,
+    prefix: str,
     actions: bool,
     role: str | None,
     name: str | None,
@@ -72,6 +77,11 @@ def admin(
     app = current_app(with_tasks=True)
     for task in () if remote else editable_tasks:
         require_registered(app, task.strip())
+    prefix = f"/{prefix.strip().strip('/')}".rstrip("/")
+    if not re.fullmatch(r"(/[\w~-][\w.~-]*)*", prefix):
+        raise InvalidInput(
+            f"--prefix {quoted(prefix)} is not a plain path. Write it like /ops/taskq."
+        )
     host = host.strip().strip("[]")
     is_local = access.is_loopback(host)
     names = {access.host_name(each.strip().rpartition("://")[2]) for each in allowed_hosts}
@@ -104,9 +114,9 @@ def admin(
     logger.setLevel(logging.INFO)
     with server.listen(host, port) as listener, suppress(KeyboardInterrupt):
         address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        say(f"Admin pages at http://{address}/ ({_RIGHTS[user.role]}).")
+        say(f"Admin pages at http://{address}{prefix}/ ({_RIGHTS[user.role]}).")
         if made_up:
             say(f"Sign in with this token: {made_up}")
         if not is_local:
             warn("This is plain HTTP. Outside a trusted network, put a TLS proxy in front.")
-        server.serve(site, listener)
+        server.serve(site, listener, prefix)

@@ -1,6 +1,6 @@
 """A small shop after a bad night, for the browser tests.
 
-`python -m tests.admin.scene docs/images/admin.png` takes the README's picture of it.
+`python -m tests.admin.scene docs/images` takes the manual's pictures of it.
 """
 
 import shutil
@@ -14,7 +14,7 @@ import uvicorn
 from celery import Celery
 
 from celery_taskq_beat import OneOff, create_schedule, schedule_many, set_limit
-from celery_taskq_beat.admin import asgi_app
+from celery_taskq_beat.admin import Operator, asgi_app
 from celery_taskq_beat.admin.server import listen
 from celery_taskq_beat.testing import ManualBeat
 from tests.support import services
@@ -75,9 +75,11 @@ def build(app, beat):
 
 
 @contextmanager
-def served(application):
+def served(application, **options):
     """The URL of a real server for an ASGI application."""
-    server = uvicorn.Server(uvicorn.Config(application, log_level="warning", lifespan="off"))
+    server = uvicorn.Server(
+        uvicorn.Config(application, log_level="warning", lifespan="off", **options)
+    )
     with listen("127.0.0.1", 0) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
@@ -90,15 +92,19 @@ def served(application):
             thread.join(30)
 
 
+def launch_chromium(playwright):
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not program:
+        services.missing("There is no chromium on PATH.")
+    return playwright.chromium.launch(executable_path=program, args=_QUIET)
+
+
 @contextmanager
 def chromium():
     from playwright.sync_api import sync_playwright
 
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not program:
-        services.missing("There is no chromium on PATH.")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=_QUIET)
+        yield launch_chromium(playwright)
 
 
 def sign_in(page, url):
@@ -108,19 +114,25 @@ def sign_in(page, url):
     page.get_by_role("button", name="Sign out").wait_for()
 
 
-def take_picture(file):
-    app = Celery("shop", broker="memory://")
-    with ManualBeat(app, start=START) as beat, chromium() as browser:
+def take_pictures(folder):
+    app, user = Celery("shop", broker="memory://"), Operator("maria", "editor")
+    pages = asgi_app(app, token=TOKEN, authorize=lambda _: user, editable_tasks=["reports.send"])
+    with ManualBeat(app, start=START) as beat, chromium() as browser, served(pages) as url:
         build(app, beat)
-        with served(asgi_app(app, token=TOKEN, actions=True)) as url:
-            page = browser.new_page(
-                viewport={"width": 1280, "height": 600}, device_scale_factor=1.5
-            )
-            sign_in(page, f"{url}/schedules")
-            page.screenshot(path=file, full_page=True)
+        page = browser.new_page(viewport={"width": 1280, "height": 600}, device_scale_factor=1.25)
+        sign_in(page, f"{url}/schedules")
+        page.screenshot(path=f"{folder}/admin.png", full_page=True)
+        page.get_by_role("link", name="New schedule").click()
+        page.get_by_label("Name", exact=True).fill("morning report")
+        page.get_by_label("Time zone").fill("Berlin")
+        page.get_by_label("Not on the holidays of").fill("Germany Berlin")
+        page.get_by_role("button", name="Preview").click()
+        page.get_by_role("button", name="Save").wait_for()
+        page.set_viewport_size({"width": 1280, "height": 1010})
+        page.screenshot(path=f"{folder}/admin-form.png")
 
 
 if __name__ == "__main__":
     from tests.admin import scene  # The factory's path must name the module.
 
-    scene.take_picture(sys.argv[1])
+    scene.take_pictures(sys.argv[1])

@@ -189,9 +189,11 @@ def test_every_option_but_the_factory_can_be_set_and_cleared(app, new):
     assert (form.fields["end_at"], form.fields["jitter"]) == ("2027-12-31", "1 min 30.5 s")
     assert "Nothing was changed" in form.press("save").text
     cleared = typed.keys() - {"name", "timezone", "enabled"}
-    form.save(**dict.fromkeys([*cleared, *fields.SEND_OPTIONS], ""))
+    blank = fields.blank("UTC")
+    assert "Saved." in form.save(**{it: blank[it] for it in (*cleared, *fields.SEND_OPTIONS)}).text
     made.refresh()
-    assert all((getattr(made, name) or None) == (OPTIONS[name].default or None) for name in cleared)
+    for name in cleared:
+        assert (getattr(made, name) or None) == (OPTIONS[name].default or None), name
     assert made.options == {}
 
 
@@ -254,7 +256,7 @@ def test_two_editors_never_overwrite_each_other_unseen(app, editor, task, beat):
     theirs.save(times="10:00", jitter="30s", description="theirs")
 
     page = mine.press("save", description="mine", tags="t")
-    assert page.status == 409 and "by sam" in page.text and "set this to theirs" in page.text
+    assert page.status == 409 and "by sam" in page.text and "set this to “theirs”" in page.text
     assert (page.fields["times"], page.fields["description"]) == ("10:00", "mine")
     assert handle.refresh().description == "theirs"
 

@@ -13,7 +13,7 @@ _PERMISSIONS = {
 }
 
 
-class TaskqConfig(AppConfig):  # type: ignore[misc]
+class TaskqConfig(AppConfig):
     name = "celery_taskq_beat.contrib.django"
     label = "taskq"
 
