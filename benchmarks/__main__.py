@@ -15,6 +15,7 @@ from benchmarks import (
     overlap,
     pages,
     scaling,
+    syncing,
     telemetry,
     tenants,
 )
@@ -28,6 +29,7 @@ main(
     factories,
     overlap,
     scaling,
+    syncing,
     guard,
     pages,
     health,
