@@ -266,6 +266,14 @@ def cancel_many(
     return sum(cancel_in_steps(runtime, wanted, connection))
 
 
+def stored_by_now(
+    runtime: Runtime, wanted: OneOffFilter, connection: object = None
+) -> OneOffFilter:
+    """The filter, narrowed so that it never matches an entry that is stored later."""
+    with runtime.reading(connection) as link:
+        return wanted._replace(up_to_id=one_offs.last_id(link))
+
+
 def count_to_cancel(runtime: Runtime, wanted: OneOffFilter, connection: object = None) -> int:
     with runtime.reading(connection) as link:
         return one_offs.count(link, wanted)
@@ -275,9 +283,9 @@ def cancel_in_steps(
     runtime: Runtime, wanted: OneOffFilter, connection: object = None
 ) -> Iterator[int]:
     """Gives each step's count. The soonest go first, and those stored since the start stay."""
+    if wanted.up_to_id is None:
+        wanted = stored_by_now(runtime, wanted, connection)
     with runtime.reading(connection) as link:
-        if wanted.up_to_id is None:
-            wanted = wanted._replace(up_to_id=one_offs.last_id(link))
         page = one_offs.page(link, wanted, None)
     while page:
         with runtime.writing(connection) as link:

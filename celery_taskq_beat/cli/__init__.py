@@ -31,6 +31,8 @@ SECTIONS = {
         "backfill": "firing:backfill",
         "resend": "firing:resend",
         "once": "one_offs:once",
+        "pause": "pausing:pause",
+        "resume": "pausing:resume",
         "limit": "maintenance:limit",
     },
     "The store": {

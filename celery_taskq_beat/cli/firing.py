@@ -1,14 +1,18 @@
 """`run`, `resend` and `backfill`."""
 
+from collections import Counter
+from datetime import timedelta
 from time import sleep
+from typing import Any
 
 import click
 from celery import Celery
 
-from celery_taskq_beat.api import fires
+from celery_taskq_beat.api import bulk, fires
 from celery_taskq_beat.api.handle import Backfill, ScheduleHandle
+from celery_taskq_beat.cli.filters import actor_option, fire_options, is_bulk, with_instants
 from celery_taskq_beat.cli.instants import InstantReader
-from celery_taskq_beat.cli.lookup import find_schedule, name_option
+from celery_taskq_beat.cli.lookup import find_schedule, name_option, refuse_mistyped
 from celery_taskq_beat.cli.options import zone_for, zone_option
 from celery_taskq_beat.cli.output import print_json, say, warn
 from celery_taskq_beat.cli.support import (
@@ -18,13 +22,16 @@ from celery_taskq_beat.cli.support import (
     json_option,
     yes_option,
 )
+from celery_taskq_beat.errors import TaskqError
 from celery_taskq_beat.model import Fire
 from celery_taskq_beat.reports.health import START_BEAT, status
 from celery_taskq_beat.reports.overview import store_time
 from celery_taskq_beat.reports.wording import counted, local_time, schedule_label
+from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.timing.zones import zone_named
 
 HUGE_BACKFILL = 1000
+_MOST_REASONS = 10
 
 force_option = click.option("--force", is_flag=True, help="Even against singleton and overlap.")
 
@@ -49,16 +56,73 @@ def run(
 
 
 @click.command()
-@click.argument("fire_id")
+@click.argument("fire_id", required=False)
+@actor_option
+@fire_options
+@zone_option
+@click.option("--all", "everything", is_flag=True, help="Every failed or lost fire in history.")
 @force_option
+@click.option("--dry-run", is_flag=True, help="Only count those that match.")
+@yes_option
 @json_option
-def resend(fire_id: str, force: bool, as_json: bool) -> None:
-    """Send again a fire that failed, was lost or has not started.
+def resend(
+    fire_id: str | None,
+    timezone: str | None,
+    everything: bool,
+    force: bool,
+    dry_run: bool,
+    yes: bool,
+    as_json: bool,
+    **filters: Any,
+) -> None:
+    """Send again fires that failed, were lost or have not started.
 
-    It keeps its slot and arguments. One that never started keeps its task id too, and runs once
-    however many copies arrive at workers with the guard. `history` lists the ids.
+    Give one FIRE_ID, which `history` lists, or filters. Those take the failed and lost fires that
+    are not yet resent, unless --state names others.
+
+    Each keeps its slot and arguments. One that never started keeps its task id too, and runs once
+    however many copies arrive at workers with the guard.
     """
-    _report(fires.resend(fire_id, force=force, app=current_app(with_tasks=True)), as_json)
+    if not is_bulk(fire_id, "FIRE_ID", filters, everything):
+        if dry_run:
+            raise click.UsageError("--dry-run goes with filters, not with FIRE_ID.")
+        _report(fires.resend(fire_id or "", force=force, app=current_app(with_tasks=True)), as_json)
+        return
+    app = current_app(with_tasks=True)
+    runtime, now = Runtime.of(app), store_time(app)
+    filters = with_instants(filters, InstantReader(zone_for(app, timezone), now))
+    # Fires that are made while the question waits are not among those counted.
+    bound = now + timedelta.resolution
+    wanted = fires.fire_filter(**filters | {"until": min(filters["until"] or bound, bound)})
+    matched, resent, left = bulk.count_to_resend(runtime, wanted), 0, Counter[str]()
+    if not matched:
+        refuse_mistyped(wanted.actor)
+    elif not dry_run:
+        confirm(f"Resend {counted(matched, 'fire')}?", yes=yes or matched == 1)
+        with ProgressMeter("Resending", matched) as progress:
+            for step in bulk.resend_in_steps(runtime, wanted, force=force):
+                resent, left = resent + step.resent, left + step.left
+                progress(resent + left.total())
+    if as_json:
+        print_json({"matched": matched, "resent": resent, "left": left})
+    elif not matched:
+        say("No fire that is still to resend matches.")
+    elif dry_run:
+        say(f"Would resend {counted(matched, 'fire')}.")
+    else:
+        say(f"Stored {counted(resent, 'fire')} for a beat to send again.")
+    if resent and not status(app).beats:
+        warn(f"No beat is alive, so they wait. {START_BEAT}")
+    if left:
+        _explain(left)
+
+
+def _explain(left: Counter[str]) -> None:
+    for reason, number in left.most_common(_MOST_REASONS):
+        say(f"{counted(number, 'fire')}: {reason}", err=True)
+    raise TaskqError(
+        f"Not resent: {counted(left.total(), 'fire')}. Repeat the command once the cause has gone."
+    )
 
 
 def _report(fire: Fire, as_json: bool) -> None:

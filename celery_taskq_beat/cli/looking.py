@@ -14,6 +14,7 @@ from celery_taskq_beat.api.fires import list_fires
 from celery_taskq_beat.api.handle import Backfill, ScheduleHandle
 from celery_taskq_beat.api.schedules import get_schedule, get_schedule_by_id, list_schedules
 from celery_taskq_beat.cli import views
+from celery_taskq_beat.cli.filters import fire_options, with_instants
 from celery_taskq_beat.cli.instants import InstantReader
 from celery_taskq_beat.cli.lookup import find_schedule, name_option, unless_mistyped
 from celery_taskq_beat.cli.options import SEND_OPTIONS, zone_for, zone_option
@@ -186,13 +187,8 @@ def _text(value: object) -> str:
 
 @click.command()
 @click.argument("actor", required=False)
-@name_option
-@click.option("--run-key", "--key", help="Only the fires of this one-off.")
-@click.option("--state", metavar="STATE", help="Only those that are failed, lost, sent, and so on.")
-@click.option("--source", metavar="SOURCE", help="One of: schedule, once, manual, backfill, call.")
-@click.option("--tag", help="Only those with this tag.")
-@click.option("--since", metavar="INSTANT", help="Only those made since then, such as '2h ago'.")
-@click.option("--until", metavar="INSTANT", help="Only those made before then.")
+@fire_options
+@click.option("--resent/--not-resent", default=None, help="Only those resent, or not yet.")
 @zone_option
 @click.option("-n", "--limit", metavar="N", default="20", help="How many; 20 by default.")
 @click.option("--all", "everything", is_flag=True, help="All of them.")
@@ -200,8 +196,6 @@ def _text(value: object) -> str:
 def history(
     actor: str | None,
     name: str | None,
-    since: str | None,
-    until: str | None,
     timezone: str | None,
     limit: str,
     everything: bool,
@@ -212,9 +206,7 @@ def history(
     app = current_app()
     most = None if everything else values.count("--limit", limit, least=1, most=10**9)
     zone = zone_for(app, timezone)
-    instants = InstantReader(zone, store_time(app))
-    filters["since"] = instants.optional("--since", since)
-    filters["until"] = instants.optional("--until", until, is_end=True)
+    filters = with_instants(filters, InstantReader(zone, store_time(app)))
     if actor and name and not list(list_fires(actor, name, limit=1, app=app)):
         get_schedule(actor, name, app=app)  # It refuses a mistyped name.
     found: Iterator[Fire] = list_fires(actor, name, limit=most and most + 1, app=app, **filters)

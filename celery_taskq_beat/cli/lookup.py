@@ -46,10 +46,16 @@ def find_schedule(
 def unless_mistyped(actor: str | None, found: Iterator[Item]) -> Iterator[Item]:
     """An empty listing would hide a slip in the actor's name."""
     first = list(islice(found, 1))
-    if actor is not None and not first:
+    if not first:
+        refuse_mistyped(actor)
+    return chain(first, found)
+
+
+def refuse_mistyped(actor: str | None) -> None:
+    """For when nothing matches. Raises if the name is unknown and a similar one is known."""
+    if actor is not None:
         app = current_app(with_tasks=True)
         with Runtime.of(app).reading() as link:
             known = {*app.tasks, *schedules.actors(link, _SUGGESTIONS_FROM)}
         if actor.strip() not in known and (hint := nearest(actor, known)):
             raise NotFound(f"Nothing is stored for {quoted(actor)}.{hint}")
-    return chain(first, found)

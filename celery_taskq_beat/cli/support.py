@@ -17,6 +17,7 @@ from celery_taskq_beat.errors import InvalidInput, TaskqError, nearest, quoted
 from celery_taskq_beat.model.values import printable
 
 _PROGRESS_EVERY = 1.0
+_BAR_WIDTH = 30
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
@@ -74,11 +75,14 @@ def confirm(question: str, *, yes: bool) -> None:
 
 
 class ProgressMeter:
-    """Counts on standard error, once work has taken a second. Use it with `with`."""
+    """Counts on standard error, once work has taken a second. Use it with `with`.
+
+    On a terminal, work with a known total gets a bar.
+    """
 
     def __init__(self, label: str, total: int | None = None) -> None:
         self._label = label
-        self._of = "" if total is None else f" of {total:,}"
+        self._total = total
         self._done = 0
         self._shown_at = time.monotonic()
         self._is_line_open = False
@@ -98,8 +102,11 @@ class ProgressMeter:
             self._show()
 
     def _show(self) -> None:
-        line = f"{self._label}: {self._done:,}{self._of}"
         self._shown_at, self._is_line_open = time.monotonic(), sys.stderr.isatty()
+        total, bar = self._total, ""
+        if total and self._is_line_open:
+            bar = f"[{'#' * (_BAR_WIDTH * min(self._done, total) // total):-<{_BAR_WIDTH}}] "
+        line = f"{self._label}: {bar}{self._done:,}" + ("" if total is None else f" of {total:,}")
         click.echo(f"\r{line}" if self._is_line_open else line, nl=not self._is_line_open, err=True)
 
 
