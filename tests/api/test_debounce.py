@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import timedelta
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
 
@@ -17,7 +18,9 @@ from celery_taskq_beat import (
     list_scheduled,
     schedule_once,
 )
+from celery_taskq_beat.api import one_offs
 from celery_taskq_beat.beat.claims import Claimer
+from celery_taskq_beat.runtime import Runtime
 from tests.support.databases import plain_engine
 from tests.support.manual import START
 from tests.support.marks import on_sqlite
@@ -80,6 +83,23 @@ def test_a_call_between_beats_read_and_its_claim(beat, tasks, monkeypatch, max_w
     monkeypatch.setattr(Claimer, "one_offs", call_first)
     debounce(tasks.note.s(1), run_key="k", wait=10, max_wait=max_wait)
     assert seen(beat.advance(30)) == expected
+
+
+@pytest.mark.each_driver
+def test_past_max_wait_a_call_leaves_beat_a_gap(app, beat, tasks, monkeypatch):
+    def call(number):
+        with monkeypatch.context() as patch:
+            patch.setattr(Runtime, "is_manual", False)
+            patch.setattr(one_offs, "time", SimpleNamespace(sleep=pauses.append))
+            patch.setattr(Runtime, "of", lambda app: runtime)
+            debounce(tasks.note.s(number), run_key="k", wait=10, max_wait=10)
+
+    pauses, runtime = [], Runtime.of(app)
+    for number, seconds in enumerate([0, 9.125, 0.875, 0.5, 0.625]):
+        beat.clock.advance(seconds)
+        call(number)
+    assert pauses == [0.25, 0.125]
+    assert [task.args for task in beat.tick()] == [[4]]
 
 
 def test_concurrent_calls_racing_the_claim(app, beat, tasks):
