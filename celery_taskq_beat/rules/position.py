@@ -101,8 +101,8 @@ def rezoned(row: ScheduleRow, now: datetime) -> ScheduleRow:
     if stored is None or row.backfill_of:
         return row
     if row.kind == "solar":  # Another build of ephem may put the same event a moment later.
-        slot = slot_near(timing_of(row), stored, EPOCH) or stored
-        return placed(row, slot) if stored < slot < stored + SOLAR_PRECISION else row
+        event = slot_near(timing_of(row), stored, EPOCH) or stored
+        return placed(row, event) if stored < event < stored + SOLAR_PRECISION else row
     if _local_slot(row.kind, row.expression, row.timezone, stored) in (row.local_slot, None):
         return row
     slot = _under_todays_rules(row, stored)
