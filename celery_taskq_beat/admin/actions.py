@@ -12,7 +12,7 @@ from celery_taskq_beat.errors import InvalidInput, NotFound
 from celery_taskq_beat.model import Fire, values
 from celery_taskq_beat.reports.change_wording import author_of
 from celery_taskq_beat.reports.why_not import effects_of_edit, why_stopped
-from celery_taskq_beat.reports.wording import local_time, relative, zone_of
+from celery_taskq_beat.reports.wording import local_time, relative, schedule_label, zone_of
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import schedules
 from celery_taskq_beat.store.engine.link import Link
@@ -89,6 +89,10 @@ def resend(context: Context, fire_id: str) -> Done:
     old = fires.get_fire(fire_id, app=context.app)
     if old.resent_as:
         return Done(f"/fires/{old.resent_as}", "Resent already, as this fire. Nothing changed.")
+    # A row of the page that follows an action may lie where a double click's second half lands.
+    if _flag(context, "after_action"):
+        text = f"It is a fire of {schedule_label(old.actor, old.name or old.run_key)}."
+        ask(context, "Resend this fire?", text, "Resend", about=old.id)
     ask_if_repeated(context, "Resend")
     new = fires.resend(old.id, force=_flag(context, "force"), app=context.app)
     how = (

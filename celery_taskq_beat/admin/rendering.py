@@ -78,8 +78,8 @@ def _why_in_brief(row: ScheduleRow, outcomes: Sequence[SlotResult]) -> str | Non
         return row.last_fire_error
     if stopped := why_not.why_stopped(row):
         return stopped
-    if row.failed_in_a_row > 1:
-        return f"{row.failed_in_a_row:,} fires have failed since its last success."
+    if failed := row.failed_in_a_row:
+        return f"{wording.counted(failed, 'fire')} failed or lost, with no success since."
     if row.held:
         return "Held until its previous fire ends."
     if row.deferred_at:
@@ -89,7 +89,7 @@ def _why_in_brief(row: ScheduleRow, outcomes: Sequence[SlotResult]) -> str | Non
             return f"Skipped a slot: {why_not.SKIP_REASONS[cast(SkipReason, last.result)]}."
         if last.result in UNSUCCESSFUL:
             return f"Its last fire {'failed' if last.result == 'failed' else 'was lost'}."
-    return "No fire has succeeded since one failed." if row.failed_in_a_row else None
+    return None
 
 
 _environment = Environment(

@@ -20,6 +20,7 @@ from celery_taskq_beat import (
     schedule_once,
 )
 from tests.admin import scene
+from tests.admin.client import on_every_database
 from tests.support.deployment import Deployment
 from tests.support.marks import on_redis
 from tests.support.waiting import wait_until
@@ -84,6 +85,7 @@ def console(browser, site):
 
 
 @on_redis
+@on_every_database
 def test_a_shift_at_the_console(site, console):
     suggested_commands_work_when_pasted(site, console)
     site.start(beats=1, workers=1)

@@ -90,7 +90,7 @@ def test_a_task_that_raises_every_night_is_listed_and_marked(operator, beat, tas
 
     page = operator.open("/schedules", state="failing")
     assert page.schedule_ids == [failing.id]
-    assert "failing 2 fires have failed since its last success" in page.text
+    assert "failing 2 fires failed or lost, with no success since" in page.text
 
     failing.update(static_payload={})
     beat.run(*beat.advance(days=1))

@@ -79,6 +79,16 @@ def test_the_question_lapses_and_old_receipts_go(operator, beat, migrated_url, h
     assert len(execute(migrated_url, tables.receipts.select())) == 1
 
 
+def test_a_row_that_an_action_brings_under_the_pointer_asks(operator, beat, handle, form_of):
+    handle.update(static_payload={"error": "declined"})
+    beat.run(*beat.advance(hours=1))
+
+    question = operator.submit(operator.submit(form_of("disable")).form("resend"))
+    assert "Resend this fire?" in question.text and not beat.tick()
+    operator.submit(question.form("resend"))
+    assert len(beat.tick()) == 1
+
+
 def test_a_store_that_fails_in_mid_action_leaves_it_unknown(operator, handle, form_of, monkeypatch):
     run_now = ScheduleHandle.run_now
 

@@ -23,15 +23,13 @@ from celery_taskq_beat.model.rows import ScheduleRow
 from celery_taskq_beat.store import outcomes
 from celery_taskq_beat.store.columns import Exact
 from celery_taskq_beat.store.engine.link import Link
-from celery_taskq_beat.store.engine.queries import has_tag
-from celery_taskq_beat.store.filters import has_words
+from celery_taskq_beat.store.filters import has_words, one_of_few, tagged
 from celery_taskq_beat.store.schedules import STATES, row_columns
 from celery_taskq_beat.store.tables import backfills, fires, schedules, skips
 
 Order = Literal["next", "name", "newest"]
 
 MOST_ACTORS = 200
-_FEW = 300
 _CLOCK_SLACK = timedelta(minutes=1)
 
 _c = schedules.c
@@ -165,19 +163,15 @@ def _conditions(link: Link, wanted: Wanted) -> list[ColumnElement[bool]]:
     indexed += [[_c.actor == wanted.actor]] if wanted.actor else []
     indexed += [[wanted.finding]] if wanted.finding is not None else []
     conditions = [_narrowed(link, alternatives) for alternatives in indexed]
-    conditions += [has_tag(schedules, wanted.tag)] if wanted.tag else []
+    conditions += [tagged(link, schedules, wanted.tag)] if wanted.tag else []
     searched = (_c.actor, _c.name, _c.description, type_coerce(_c.tags, Exact(None)))
     return conditions + has_words(wanted.text or "", *searched)
 
 
 def _narrowed(link: Link, alternatives: Sequence[ColumnElement[bool]]) -> ColumnElement[bool]:
     """Few matches are named by id. Where there are many, walking the order soon fills a page."""
-    ids: set[int] = set()
-    for condition in alternatives:
-        ids.update(link.execute(select(_c.id).where(condition).limit(_FEW + 1)).scalars())
-        if len(ids) > _FEW:
-            return or_(*alternatives)
-    return _c.id.in_(sorted(ids))
+    few = one_of_few(link, schedules, *alternatives)
+    return or_(*alternatives) if few is None else few
 
 
 def actors(link: Link) -> list[str]:
