@@ -52,11 +52,11 @@ def of_forecast(forecast: Forecast, zone: str) -> Chart | None:
 
 def lateness(fire: Fire) -> timedelta | None:
     """Until a worker started it."""
-    return fire.started_at and max(fire.started_at - fire.due_at, timedelta())
+    return max(fire.started_at - fire.due_at, timedelta()) if fire.started_at else None
 
 
 def send_delay(fire: Fire) -> timedelta | None:
-    return fire.sent_at and max(fire.sent_at - fire.due_at, timedelta())
+    return max(fire.sent_at - fire.due_at, timedelta()) if fire.sent_at else None
 
 
 def duration(fire: Fire) -> timedelta | None:
