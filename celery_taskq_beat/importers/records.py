@@ -132,7 +132,9 @@ def require_size(name: object, size: int, limit: int = MAX_FILE_SIZE) -> None:
 
 
 # How each format of Django's `dumpdata` starts: JSON or JSON lines, YAML, and XML.
-_DUMPDATA = re.compile(rb'\W*(model"\s*:\s*"|model: )\w+\.\w|\W*xml[^>]*>\s*<django-objects')
+_DUMPDATA = re.compile(
+    rb'\W*((model"\s*:\s*"|model: )\w+\.\w|fields"\s*:\s*\{|xml[^>]*>\s*<django-objects)'
+)
 
 
 def refuse_dumpdata(location: str, head: bytes) -> None:

@@ -100,7 +100,8 @@ def rezoned(row: ScheduleRow, now: datetime) -> ScheduleRow:
     stored = row.next_slot
     if stored is None or row.backfill_of:
         return row
-    if row.kind == "solar":  # Another build of ephem may put the same event a moment later.
+    if row.kind == "solar" and stored <= now:
+        # Another build of ephem may put the same event a moment later.
         event = slot_near(timing_of(row), stored, EPOCH) or stored
         return placed(row, event) if stored < event < stored + SOLAR_PRECISION else row
     if _local_slot(row.kind, row.expression, row.timezone, stored) in (row.local_slot, None):

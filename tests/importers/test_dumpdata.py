@@ -12,6 +12,7 @@ DUMPS = {
     "json": JSON.encode(),
     "powershell": JSON.replace("\n", "\r\n").encode("utf-16"),
     "jsonl": f'{{"model": "{MODEL}","pk": 1,"fields": {{}}}}\n'.encode() * 2,
+    "sorted keys": f'[{{"fields": {{}}, "model": "{MODEL}", "pk": 1}}]'.encode(),
     "yaml": f"- model: {MODEL}\n  pk: 1\n".encode(),
     "xml": b'<?xml version="1.0" encoding="utf-8"?>\n<django-objects version="1.0"/>',
 }
