@@ -250,9 +250,7 @@ class ManualBeat:
 
     def tick(self) -> list[FiredTask]:
         """One tick, with one budget for factories. Declarations are read at the first."""
-        fired = self._tick()[0]
-        self._count_outcomes()
-        return fired
+        return self._tick()[0]
 
     def _tick(self) -> tuple[list[FiredTask], bool]:
         """Also tells whether anything was claimed or sent, in which case more may be due."""

@@ -24,7 +24,6 @@ logger = logging.getLogger(__name__)
 
 # An end is stamped before it commits. One that shows up within this time is still counted.
 COMMITS_WITHIN = timedelta(seconds=15)
-_EVERY = HEARTBEAT.total_seconds()
 _GIVES_WAY_FOR = 10.0  # seconds, to work that is due
 _STEP_TAKES = timedelta(seconds=0.2)
 _RETRIES_AFTER = 60.0  # seconds
@@ -38,35 +37,39 @@ class OutcomeCounter:
         self._reporter = reporter
         self._time = runtime.monotonic
         self._rests_until = -math.inf
-        self._gives_way_until: float | None = None
+        self._round_began_at: float | None = None
         self._next_page_from: datetime | None = None
         self._pruned_up_to, self._prunes_at = 0, self._time() + _PRUNES_EVERY
 
     def step(self, situation: Situation) -> ChoreResult:
+        """A round begins with a heartbeat, and lasts until nothing is left to count."""
         time, look = self._time(), situation.look
-        if time < self._rests_until:
+        if situation.is_heartbeat and self._round_began_at is None and time >= self._rests_until:
+            self._round_began_at = time
+        if (began_at := self._round_began_at) is None:
             return ChoreResult()
-        if self._gives_way_until is None:
-            self._gives_way_until = time + _GIVES_WAY_FOR
         is_in_the_way = look.due or (look.upcoming and look.upcoming - look.now < _STEP_TAKES)
-        if is_in_the_way and time < self._gives_way_until:
+        if is_in_the_way and time < began_at + _GIVES_WAY_FOR:
             return ChoreResult()
-        self._rests_until = time + _EVERY  # Even after an error, the next ticks get to fire.
+        self._round_began_at = None  # After an error, the next ticks get to fire.
         try:
             if self.count_a_page():
-                self._rests_until = time
+                self._round_began_at = began_at
                 return ChoreResult(has_more=True)
+            self._prune_if_due(time)
         except (StoreUnavailable, StoreDamaged):
+            self._rests_until = time + 2 * HEARTBEAT.total_seconds()
             raise
         except Exception:
             logger.exception("Finished fires cannot be counted. Firing goes on.")
             self._rests_until = time + _RETRIES_AFTER
-        self._gives_way_until = None
+        return ChoreResult()
+
+    def _prune_if_due(self, time: float) -> None:
         if time >= self._prunes_at:
             self._prunes_at = time + _PRUNES_EVERY
             with self._database.transaction() as link:
                 self._pruned_up_to = outcomes.prune(link, self._pruned_up_to)
-        return ChoreResult()
 
     def count_a_page(self) -> bool:
         """Tells whether more may follow."""

@@ -167,7 +167,9 @@ def _about_beats(status: Status) -> Iterator[Finding]:
     if invalid := newest.invalid_declarations:
         more = " Beat's log has the others." if invalid > _NAMES_IN_TEXT else ""
         reasons = " ".join(map(sentence, newest.refusals[:_NAMES_IN_TEXT]))
-        text = f"{counted(invalid, 'invalid declaration')}. {reasons}{more} Then restart beat."
+        text = (
+            f"{counted(invalid, 'invalid declaration')}. {reasons}{more} Restart beat once mended."
+        )
         yield Finding("invalid_declarations", "problem", text, Count(invalid))
     if status.fingerprints_differ:
         yield Finding(

@@ -72,7 +72,7 @@ def hang(beat, task):
 
 def end(beat, task, state):
     change(task, state=state, seen_at=beat.now, finished_at=beat.now, worker="w")
-    beat.tick()
+    beat.advance(0)
 
 
 @pytest.mark.parametrize(
@@ -179,7 +179,7 @@ def test_fires_that_keep_being_suppressed(beat):
         change(task, state="unsent")
         with Runtime.of().writing() as link:
             fires.mark_suppressed(link, {task.id: "Its apply_async sent nothing."})
-        beat.tick()
+        beat.advance(0)
     assert "lock" in finding("suppressed", handle).text
     beat.run(*beat.advance(60))
     assert kinds() == set()
@@ -230,7 +230,7 @@ def test_counting_that_breaks_is_a_finding_and_stops_no_fire(beat, monkeypatch, 
         patch.setattr(ManualBeat, "_count_outcomes", lambda _: None)  # as in a real beat
         assert len(beat.advance(minutes=6)) == 6
     assert kinds() == {"counting_behind"} and "cannot be counted" in caplog.text
-    beat.tick()
+    beat.advance(0)
     assert kinds() == set()
 
 
@@ -257,7 +257,7 @@ def test_an_overdue_success_of_a_run_that_hangs(beat):
     found = finding("success_overdue", handle)
     assert found.severity == "problem" and "overdue by 10 min" in found.text
     handle.update(expect_success_within="27h")
-    beat.tick()
+    beat.advance(0)
     assert kinds() == set()
     beat.advance(hours=1)
     finding("success_overdue", handle)

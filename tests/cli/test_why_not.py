@@ -89,7 +89,7 @@ def test_a_deferred_slot(beat_on_each, migrated_url):
     deferred = "due_at = '2027-03-01 07:00:00.000000', deferred_at = '2027-03-01 08:00:00.000000'"
     execute(migrated_url, f"UPDATE taskq_schedules SET {deferred}")
     assert "is deferred" in why(handle)
-    assert status().is_healthy
+    assert not status().problems
     assert status().waiting.deferred_schedules
 
 
