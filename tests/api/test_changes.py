@@ -15,15 +15,21 @@ from celery_taskq_beat import (
     ScheduleExists,
     acting_as,
     aio,
+    cancel_many,
     cancel_scheduled,
     create_schedule,
     create_schedules,
     get_schedule,
     list_changes,
+    pause,
+    reschedule,
     resend,
+    resend_many,
+    resume,
     schedule_many,
     schedule_once,
     set_limit,
+    sync_schedules,
 )
 from celery_taskq_beat.model.changes import NewChange
 from celery_taskq_beat.model.options import STORED_OPTIONS
@@ -235,6 +241,25 @@ def test_a_resend_is_among_the_changes_of_the_fire_and_its_schedule(beat):
         ("resent", unstarted.id, {"copy": (1, 2)}),
         ("resent", failed.id, {"resent_as": (None, new.id)}),
     ]
+
+
+@on_sqlite
+def test_pauses_bulk_calls_and_syncs_make_a_record_for_each_row(beat):
+    schedule_many(OneOff("boom", run_in=60 * (n // 2), run_key=str(n)) for n in range(4))
+    beat.run(*beat.tick())
+    with acting_as("maria"):
+        pause(note="maintenance")
+        resume()
+        resend_many(state="failed")
+        reschedule("2", run_in=600)
+        cancel_many(actor="boom")
+        for when in (60, 60, 90):
+            sync_schedules([CronScheduleSpec("note", when)], tag="synced")
+        sync_schedules([CronScheduleSpec("other", 60)], tag="synced")
+    made = actions(who="maria")
+    assert made[:7] == ["paused", "resumed", "resent", "resent", "moved", "cancelled", "cancelled"]
+    assert actions(actor="note") == ["created", "updated", "deleted"]
+    assert len(made) == 11
 
 
 @on_sqlite
