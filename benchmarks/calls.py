@@ -1,7 +1,6 @@
 """Every call, command and page on each database, at a usual size and at ten times that."""
 
 import asyncio
-import re
 import statistics
 import sys
 from collections import defaultdict
@@ -36,7 +35,6 @@ from tests.support.databases import DATABASES, execute
 SIZES = {"usual": 2_000, "due": 10_000}
 EACH = 10  # one-offs, and fires, to a schedule
 FLAT, LINEAR = 3, 15  # the most growth that passes, for ten times the rows
-SEARCHES = r"every schedule|tag=|able --tag|delete --tag|source="  # which no index serves
 ANALYZE = {
     "postgresql": "VACUUM ANALYZE",
     "mysql": "ANALYZE TABLE taskq_schedules, taskq_once, taskq_fires",
@@ -75,8 +73,7 @@ def _compare(options, time_all, size, limit):
             growths[name].append(Growth(seconds / small[name], database, seconds))
     for name, each in sorted(growths.items(), key=lambda item: max(item[1]), reverse=True):
         note = "  ".join(f"{it.database} {it.seconds * 1000:.1f} ms {it.ratio:.1f}x" for it in each)
-        most = LINEAR if re.search(SEARCHES, name) else limit
-        yield Figure(name, max(each).ratio, "x", at_most=most, note=note)
+        yield Figure(name, max(each).ratio, "x", at_most=limit, note=note)
 
 
 def _single_calls(options, database, sizes):
@@ -84,7 +81,7 @@ def _single_calls(options, database, sizes):
     with ExitStack() as stack:
         runner = stack.enter_context(asyncio.Runner())
         timers = [
-            _timer(*stack.enter_context(_filled(options, database, size)), runner) for size in sizes
+            _timer(*stack.enter_context(filled(options, database, size)), runner) for size in sizes
         ]
         _, *rounds = ([timer() for timer in timers] for _ in range(1 + options.repeats))
     return [
@@ -119,7 +116,7 @@ def _bulk_commands(options, database, sizes):
 
 
 def _whole_store(options, database, size):
-    with _filled(options, database, size) as (on, note), stage(options, database=database) as empty:
+    with filled(options, database, size) as (on, note), stage(options, database=database) as empty:
         file = on.project.folder / "export.json"
         lines = ("list", "once list", "history --all", "disable --tag plan1", "enable --tag plan1")
         seconds = {f"taskq {line}": seconds_of(command, note.app, line) for line in lines}
@@ -138,7 +135,7 @@ def _producer(on):
 
 
 @contextmanager
-def _filled(options, database, size):
+def filled(options, database, size):
     with stage(options, database=database) as on:
         note, now, c = _producer(on), datetime.now(UTC), schedules.c
         create_schedules(pages.tenant_specs(note.app, size), app=note.app)
