@@ -15,7 +15,7 @@ from celery_taskq_beat.testing import ManualBeat
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-RUNNABLE = ["quickstart", "schedules", "one-offs", "factories", "admission", "audit"]
+RUNNABLE = ["operating", "quickstart", "schedules", "one-offs", "factories", "admission", "audit"]
 
 
 def run_examples(page, **given):
