@@ -92,19 +92,15 @@ def served(application, **options):
             thread.join(30)
 
 
-def launch_chromium(playwright):
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not program:
-        services.missing("There is no chromium on PATH.")
-    return playwright.chromium.launch(executable_path=program, args=_QUIET)
-
-
 @contextmanager
 def chromium():
     from playwright.sync_api import sync_playwright
 
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not program:
+        services.missing("There is no chromium on PATH.")
     with sync_playwright() as playwright:
-        yield launch_chromium(playwright)
+        yield playwright.chromium.launch(executable_path=program, args=_QUIET)
 
 
 def sign_in(page, url):
