@@ -93,7 +93,8 @@ def resend(
     filters = with_instants(filters, InstantReader(zone_for(app, timezone), now))
     # Fires that are made while the question waits are not among those counted.
     bound = now + timedelta.resolution
-    wanted = fires.fire_filter(**filters | {"until": min(filters["until"] or bound, bound)})
+    filters["until"] = min(filters["until"] or bound, bound)
+    wanted = fires.fire_filter(**filters)
     matched, resent, left = bulk.count_to_resend(runtime, wanted), 0, Counter[str]()
     if not matched:
         refuse_mistyped(wanted.actor)
