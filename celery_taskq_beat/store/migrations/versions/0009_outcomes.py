@@ -36,10 +36,10 @@ def upgrade(schema: str | None) -> None:
         sa.Column("fire_id", FireId, primary_key=True),
         sa.Column("state", sa.String(16), primary_key=True),
     )
-    for table, suffix, column in (
+    for table, suffix, indexed in (
         ("schedules", "success_check", "success_check_at"),
         ("schedules", "dropped", "dropped_for"),
         ("tallies", "mishap", "last_mishap"),
         ("tallies", "overdue", "overdue_since"),
     ):
-        steps.index(f"taskq_{table}", suffix, [column], f"{column} IS NOT NULL")
+        steps.index(f"taskq_{table}", suffix, [indexed], f"{indexed} IS NOT NULL")
