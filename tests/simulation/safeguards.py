@@ -8,18 +8,33 @@ from celery_taskq_beat.model import FireState
 from celery_taskq_beat.rules import healing, starting
 from celery_taskq_beat.rules.life_cycle import Transition
 from celery_taskq_beat.store import blocking, due, fires, keys, one_offs, unstarted
-from tests.simulation.steps import Edit, Fault, Forget, Once, Purge, Tick, Unguarded, Wait
+from tests.simulation.steps import (
+    Edit,
+    Fault,
+    Finish,
+    Forget,
+    Once,
+    Purge,
+    Schedule,
+    Start,
+    Tick,
+    Unguarded,
+    Wait,
+    Work,
+)
 
 BREAKS = {}
 _SENT = [Tick(0), Once("a", "plain", 0), Tick(0)]
+_A_SLOT = [Wait(60), Tick(0)]
+_START_ALL = Work(0, finishes=False)
 _ROUNDS = [Wait(6), Tick(0)] * 7
 
 
-def breaks(*promises, story=None):
+def breaks(*promises, story=None, overlap="allow"):
     """A `story` that exposes it spares a long search."""
 
     def register(break_it):
-        BREAKS[break_it.__name__] = break_it, promises, story
+        BREAKS[break_it.__name__] = break_it, promises, Schedule("plain", overlap), story
         return break_it
 
     return register
@@ -35,7 +50,11 @@ def version_of_schedules(patch):
     _ignore_versions(patch, due)
 
 
-@breaks("lost", "ran though withdrawn")
+@breaks(
+    "lost",
+    "ran though withdrawn",
+    story=[Tick(0), Once("a", "plain", 0), Tick(0, Fault("begin", 0, (Once("a", "plain", 10),)))],
+)
 def version_of_one_offs(patch):
     _ignore_versions(patch, one_offs)
 
@@ -60,7 +79,10 @@ def first_copy_wins(patch):
     )
 
 
-@breaks("twice")
+@breaks(
+    "twice",
+    story=[*_SENT, Start(0, 0, stays_in_broker=True), Finish(0, 0, "succeeded"), Start(1, 0)],
+)
 def dropping_redeliveries(patch):
     among = starting._among_deliveries
     patch.setattr(
@@ -70,12 +92,15 @@ def dropping_redeliveries(patch):
     )
 
 
-@breaks("key used twice")
+@breaks(
+    "key used twice",
+    story=[Tick(0), Once("a", "plain", 0, "x"), Once("b", "plain", 0, "x"), Tick(0)],
+)
 def idempotency_key(patch):
     patch.setattr(keys, "take", lambda *_: {})
 
 
-@breaks("overlap")
+@breaks("overlap", story=[Tick(0), *_A_SLOT, _START_ALL, *_A_SLOT, _START_ALL], overlap="skip")
 def overlap_count(patch):
     patch.setattr(blocking, "of_schedules", lambda *_: {})
 
@@ -85,12 +110,16 @@ def singleton_count(patch):
     patch.setattr(blocking, "of_actors", lambda *_: [])
 
 
-@breaks("overlap")
+@breaks(
+    "overlap",
+    story=[Tick(0), *_A_SLOT, Wait(310), Tick(0), Start(0, -1), _START_ALL],
+    overlap="skip",
+)
 def admitting_late_fires_anew(patch):
     patch.setattr(blocking, "has_started", lambda *_: False)
 
 
-@breaks("early")
+@breaks("early", story=[Tick(0), Once("a", "plain", 0.000001), Tick(0)])
 def due_check(patch):
     look = due.look
 

@@ -1,6 +1,6 @@
 """Generated stories of faults, played on the real tick, store and guard.
 
-    TASKQ_MODEL_STORIES=5000 TASKQ_MODEL_SEED=7 pytest tests/simulation -k promises --timeout=0
+    TASKQ_MODEL_STORIES=5000 TASKQ_MODEL_SEED=7 pytest tests/simulation -k promises
 
 steps       what a story is made of
 world       plays one, with `user`, `workers` and `broker`, while `faults` strikes
@@ -21,6 +21,7 @@ from tests.simulation.world import PENDING_TIMEOUT, World, rig
 from tests.support.marks import on_sqlite
 
 SEED = int(os.environ.get("TASKQ_MODEL_SEED", "1"))
+IS_LONG = "TASKQ_MODEL_STORIES" in os.environ
 STORIES = {"sqlite": 100, "postgresql": 40, "mysql": 30}
 
 
@@ -46,11 +47,11 @@ def search(app, url, stories, phases):
     return worlds
 
 
+@pytest.mark.timeout(0 if IS_LONG else 600)
 def test_the_promises_hold(app, store_url, store_kind):
-    is_long = "TASKQ_MODEL_STORIES" in os.environ
-    stories = int(os.environ["TASKQ_MODEL_STORIES"]) if is_long else STORIES[store_kind]
+    stories = int(os.environ["TASKQ_MODEL_STORIES"]) if IS_LONG else STORIES[store_kind]
     # Shrinking a story takes minutes.
-    worlds = search(app, store_url, stories, [Phase.generate, *[Phase.shrink] * is_long])
+    worlds = search(app, store_url, stories, [Phase.generate, *[Phase.shrink] * IS_LONG])
 
     ran = [run.message for world in worlds for run in world.promises.runs]
     assert {message.fire.source for message in ran} >= {"schedule", "once", "backfill"}
@@ -92,13 +93,13 @@ def test_the_promises_hold_in_a_known_story(app, store_url, name):
 @on_sqlite
 @pytest.mark.parametrize("safeguard", BREAKS)
 def test_a_broken_safeguard_is_caught(app, store_url, monkeypatch, safeguard):
-    break_it, promises, story = BREAKS[safeguard]
+    break_it, promises, schedule, story = BREAKS[safeguard]
 
     def play():
         if story is None:
             return search(app, store_url, 1000, [Phase.generate])
         with rig(app, store_url) as shared:
-            return World(shared, [Schedule("plain", "allow")]).play(story)
+            return World(shared, [schedule]).play(story)
 
     if story:
         play()
