@@ -260,12 +260,13 @@ class TestASecondCopyAndADatabaseOutage:
 
         assert [run.args[0] for run in site.runs_when_quiet()].count("billed") == 1
 
-    def test_the_first_copy_runs_during_the_outage(self, site, project, server):
+    def test_the_first_copy_waits_out_the_outage(self, site, project, server):
         beat, worker = site.start(beats=1, workers=1)
         with holding(project, "claimed") as race:
             schedule_once(site.note, "billed", run_in=0)
             race(server.stop)
-        project.wait_for_runs(1)
+        worker.wait_for_log("Fires wait until the store answers")
+        assert project.runs() == []
         lease_ends = time.monotonic() + 10
         beat.wait_for_log("Beat cannot go on").kill()
         project.beat(wait=False)

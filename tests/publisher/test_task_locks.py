@@ -442,6 +442,7 @@ def test_real_processes_outlive_a_killed_beat_and_an_emptied_broker(
         calls = (app.signature(name, [case]) for name in ("singleton", "once"))
         schedule_many(OneOff(call, run_in=0) for call in calls)
 
+    project.worker().terminate()  # Beat sends again only where guarded workers have served.
     first = project.beat(env={"CRASHES": "1"})
     schedule("lost")
     wait_until(lambda: states() == ["sent"] * 2, "the first two to be sent")
