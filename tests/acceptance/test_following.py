@@ -132,7 +132,9 @@ def test_switching_and_going_back(project, broker, store_kind, store_url):
     long_ago = "last_run_at=timezone.now() - timedelta(days=400)"
     site.do(f"add('before', interval=every(1, 'hours'), {long_ago})")
     old_beat = project.beat(scheduler=None, wait=False)
-    old_beat.wait_for_log("Sending due task before").terminate()
+    # It saves its first run at once, and would lose it to a signal in the middle of that.
+    wait_until(lambda: site.row("before").total_run_count, "the old beat to save its run")
+    old_beat.terminate()
 
     django_beat.write_settings(project, url, with_admin=True, **ours)
     port = free_port()
@@ -201,6 +203,7 @@ cascade.interval.delete()
 
     fires = execute(url, "SELECT task_id, name, slot FROM taskq_fires")
     runs = Counter(run.id for run in project.runs() if run.args != ["before"])
+    assert len(site.runs("before")) == 1
     assert runs == Counter({fire.task_id: 1 for fire in fires})
     assert len({(fire.name, fire.slot) for fire in fires}) == len(fires)
     assert site.row("steady").total_run_count == len(site.runs("steady"))
