@@ -43,9 +43,12 @@ def branches(link: Link, wanted: FireFilter) -> list[ColumnElement[bool]]:
     """A matching fire meets exactly one of these. Only a tag makes more than one."""
     given = {name: value for name, value in wanted._asdict().items() if value is not None}
     found: list[Any] = [fires.c[name] == given[name] for name in given if name in fires.c]
-    if not link.dialect.has_statistics and _has_many_candidates(link, given):
-        # With no statistics, SQLite would sort them all for every page. This hides their index.
-        found = [(each if each.left is fires.c.source else each.is_(True)) for each in found]
+    is_narrow = bool(given.keys() & _NARROW)
+    # With no statistics, SQLite cannot tell whether the index of an actor or a state is the best.
+    if not (link.dialect.has_statistics or is_narrow) and given.keys() & {"actor", "state"}:
+        is_narrow = _has_few_candidates(link, given)
+        if not is_narrow:  # It would sort them all for every page. This hides their index.
+            found = [(each if each.left is fires.c.source else each.is_(True)) for each in found]
     found += [fires.c.id >= id_floor(wanted.since)] if wanted.since else []
     found += [fires.c.id < id_floor(wanted.until)] if wanted.until else []
     found += has_words(wanted.search or "", fires.c.run_key, fires.c.name)
@@ -55,7 +58,7 @@ def branches(link: Link, wanted: FireFilter) -> list[ColumnElement[bool]]:
     if wanted.resent is not None:
         resent_as = fires.c.resent_as
         found.append(resent_as.is_not(None) if wanted.resent else resent_as.is_(None))
-    if given.keys() & _NARROW:
+    if is_narrow:
         return [and_(*found, *([has_tag(fires, wanted.tag)] if wanted.tag else []))]
     if wanted.source == "schedule":  # which its index may leave out
         few = one_of_few(link, fires, fires.c.schedule_id > 0)
@@ -78,12 +81,9 @@ def count_fires(link: Link, wanted: FireFilter, most: int | None = None) -> int:
     return count_up_to(link, map(select(fires.c.id).where, branches(link, wanted)), most)
 
 
-def _has_many_candidates(link: Link, given: dict[str, Any]) -> bool:
-    """Whether the best index is one that is not in order of id, and it finds many rows."""
+def _has_few_candidates(link: Link, given: dict[str, Any]) -> bool:
     indexed = [fires.c[name] == given[name] for name in ("actor", "state") if name in given]
-    if not indexed or given.keys() & _NARROW:
-        return False
-    return exceeds(link, select(fires.c.state).where(*indexed), _FEW)
+    return not exceeds(link, select(fires.c.state).where(*indexed), _FEW)
 
 
 def add_skips(link: Link, skipped: Sequence[Skip], now: datetime) -> None:
