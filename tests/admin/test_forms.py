@@ -1,5 +1,6 @@
 """Making, editing, deleting and backfilling schedules in the forms."""
 
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
@@ -7,13 +8,15 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from celery.schedules import crontab
 
-from celery_taskq_beat import create_schedule, get_schedule, list_schedules
+from celery_taskq_beat import create_schedule, get_schedule, list_schedules, pause
 from celery_taskq_beat.admin import Operator, asgi_app
 from celery_taskq_beat.admin.forms import fields, recurrence
 from celery_taskq_beat.admin.forms import schedule as schedule_forms
 from celery_taskq_beat.errors import StoreUnavailable
 from celery_taskq_beat.model.options import OPTIONS
 from celery_taskq_beat.runtime import Runtime
+from celery_taskq_beat.settings import FOLLOWED_TAG
+from celery_taskq_beat.store import tables
 from celery_taskq_beat.timing.parsing import read_when
 from tests.admin.client import client_of, on_every_database
 from tests.admin.forms import client_as, opened
@@ -369,6 +372,58 @@ def test_a_declared_schedule_is_changed_in_code(app, editor, task, beat):
         ):
             assert answer.status_code == 409 and "declared in code" in answer.text
     assert opened(editor, f"/schedules/{handle.id}/backfill").status == 200
+
+
+def test_a_followed_schedule_is_edited_in_django(app, editor, task, beat, migrated_url):
+    handle = create_schedule(task, "1h", tags=[FOLLOWED_TAG])
+    form = edit_of(editor, handle)
+    app.conf.taskq_follow = "django-celery-beat"
+    Runtime(app, url=migrated_url, clock=beat.clock).install()
+
+    for page in (form.press("save", description="x"), edit_of(editor, handle)):
+        assert page.status == 409 and "follows its row in django-celery-beat" in page.text
+    assert opened(editor, f"/schedules/{handle.id}/delete").status == 409
+    assert handle.refresh().description is None
+    new = opened(editor, "/schedules/new")
+    assert new.press("preview", name="mine", tags=FOLLOWED_TAG).marked == ["tags"]
+
+
+def test_a_retired_schedule_comes_back_with_a_timing_that_can_be_stored(app, editor, beat):
+    when = crontab(nowfun=lambda: beat.now)
+    for entries in ({"odd": {"task": "bill", "schedule": when}}, {}):
+        app.conf.beat_schedule = entries
+        beat.restart()
+        beat.tick()
+    handle = get_schedule("bill", "odd")
+    form = edit_of(editor, handle)
+
+    assert form.press("save", description="x").status == 400
+    form.save(repeat="weekly")
+    assert (handle.refresh().state, handle.expression) == ("enabled", "0 9 * * MON-FRI")
+
+
+def test_unreadable_arguments_are_named(editor, task, database):
+    handle = create_schedule(task, "1h")
+    with database.transaction() as link:
+        link.execute(tables.schedules.update().values(payload=b"damaged"))
+
+    page = edit_of(editor, handle)
+    assert page.status == 409 and "damaged" in page.text
+
+
+def test_typed_arguments_stay_plain_data(new, beat):
+    marker = json.dumps([{"__type__": "datetime", "__value__": "x"}])  # It could not be read back.
+    assert new.press("preview", args=marker).marked == ["args"]
+
+    typed = [{"task": "payout", "options": {}}]
+    new.save(args=json.dumps(typed))
+    assert get_schedule("bill").args == typed
+    assert type(get_schedule("bill").args[0]) is dict
+
+
+def test_the_preview_tells_of_a_pause(new, task):
+    pause(task)
+    assert "is paused" in new.press("preview").text
 
 
 @on_every_database

@@ -5,12 +5,15 @@ from itertools import chain, islice, takewhile
 from typing import NamedTuple
 
 from celery_taskq_beat.api.handle import ScheduleHandle
+from celery_taskq_beat.api.pauses import list_pauses
+from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.model.rows import ScheduleRow
 from celery_taskq_beat.reports.why_not import effects_of_edit, why_stopped
 from celery_taskq_beat.reports.wording import calendar_warning
 from celery_taskq_beat.rules.owed import timing_of
 from celery_taskq_beat.rules.position import rule_of
 from celery_taskq_beat.runtime import Runtime
+from celery_taskq_beat.settings import FOLLOWED_TAG
 from celery_taskq_beat.timing.descriptions import describe, has_own_zone
 from celery_taskq_beat.timing.parsing import seconds_first_hint
 from celery_taskq_beat.timing.slots import next_slot, slots_after
@@ -28,10 +31,15 @@ class Preview(NamedTuple):
 
 
 def preview_of(runtime: Runtime, row: ScheduleRow, now: datetime) -> Preview:
-    slots = _coming(row, now)
+    """Raises `InvalidInput` for a row that should not be saved."""
+    if runtime.settings.follows(row):  # Beat would find no such row there, and delete it.
+        raise InvalidInput(f"tags has {FOLLOWED_TAG!r}, which marks followed schedules. Remove it.")
+    slots = [] if row.kind == "local" else _coming(row, now)
+    is_paused = any(pause.actor in (None, row.actor) for pause in list_pauses(app=runtime.app))
     notes = [
         *effects_of_edit(ScheduleHandle(runtime, row), now),
         why_stopped(row),
+        is_paused and "It is paused, so nothing fires until that ends.",
         calendar_warning(row, slots),
         seconds_first_hint(row.kind, row.expression),
         has_own_zone(row.kind, row.expression) and "The rule's own TZID decides its times.",

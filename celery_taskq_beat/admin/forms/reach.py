@@ -4,13 +4,18 @@ from collections.abc import Iterator, Mapping
 
 from celery_taskq_beat.admin.pages import AdminPage, Context
 from celery_taskq_beat.api.handle import ScheduleHandle
+from celery_taskq_beat.errors import UnreadablePayload
 
 
 def refusal(context: Context, handle: ScheduleHandle) -> AdminPage | None:
     """The page to show if the schedule would run any task that is not editable."""
     if handle.actor not in context.editable_tasks:
         return notice(403, f"The task {handle.actor} is not in `editable_tasks`.")
-    if not context.editable_tasks.keys() >= set(_tasks_in(handle.options)):
+    try:
+        options = handle.options
+    except UnreadablePayload as error:
+        return notice(409, f"It cannot be told which tasks it runs. {error}")
+    if not context.editable_tasks.keys() >= set(_tasks_in(options)):
         return notice(403, "Its send options lead on to a task that is not in `editable_tasks`.")
     return None
 

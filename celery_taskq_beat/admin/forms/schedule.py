@@ -18,14 +18,14 @@ from celery_taskq_beat.admin.forms.preview import Preview, preview_of
 from celery_taskq_beat.admin.pages import AdminPage, Context
 from celery_taskq_beat.admin.receipts import Done
 from celery_taskq_beat.api.editing import revised
-from celery_taskq_beat.api.handle import ScheduleHandle
+from celery_taskq_beat.api.handle import ScheduleHandle, require_editable
 from celery_taskq_beat.api.schedules import (
     create_schedules,
     definition_of,
     get_schedule,
     get_schedule_by_id,
 )
-from celery_taskq_beat.errors import InvalidInput, NotFound, ScheduleExists
+from celery_taskq_beat.errors import InvalidInput, NotFound, ScheduleExists, ScheduleOwnedByCode
 from celery_taskq_beat.model.changes import Change
 from celery_taskq_beat.model.rows import ScheduleRow
 from celery_taskq_beat.reports.change_wording import author_of, differences_of
@@ -272,10 +272,10 @@ def delete(context: Context, schedule_id: int) -> Done | AdminPage:
 def _refusal(context: Context, handle: ScheduleHandle) -> AdminPage | None:
     if refusal := reach.refusal(context, handle):
         return refusal
-    if Runtime.of(context.app).settings.follows(handle.row):
-        return reach.notice(409, "This schedule follows django-celery-beat. Edit it there.")
-    if handle.owner == "code" and handle.state != "retired":
-        return reach.notice(409, "This schedule is declared in code. Change it there.")
+    try:
+        require_editable(Runtime.of(context.app), handle.row)
+    except ScheduleOwnedByCode as error:
+        return reach.notice(409, str(error))
     return None
 
 
