@@ -9,7 +9,8 @@ from sqlalchemy import Executable, Insert, and_, exists, func, or_, select, unio
 from celery_taskq_beat.model.ids import id_floor
 from celery_taskq_beat.store.engine.bulk import insert_rows, update_rows
 from celery_taskq_beat.store.engine.link import Link
-from celery_taskq_beat.store.engine.queries import change_among, delete_among, has_tag, rows_among
+from celery_taskq_beat.store.engine.queries import change_among, delete_among, rows_among
+from celery_taskq_beat.store.filters import tagged
 from celery_taskq_beat.store.schedules import STATES
 from celery_taskq_beat.store.tables import fires, once, schedules, source, source_rows
 
@@ -141,13 +142,15 @@ def in_doubt(link: Link) -> list[int]:
 def strays(link: Link, tag: str, limit: int) -> list[int]:
     """Imported schedules that stand for no row of the source."""
     is_linked = exists().where(source_rows.c.schedule_id == schedules.c.id)
-    query = select(schedules.c.id).where(has_tag(schedules, tag), schedules.c.owner == "operator")
+    query = select(schedules.c.id).where(
+        tagged(link, schedules, tag), schedules.c.owner == "operator"
+    )
     return list(link.execute(query.where(~is_linked).limit(limit)).scalars())
 
 
 def one_offs(link: Link, tag: str, limit: int) -> list[str]:
     """The run keys of imported one-offs."""
-    query = select(once.c.run_key).where(has_tag(once, tag))
+    query = select(once.c.run_key).where(tagged(link, once, tag))
     return list(link.execute(query.limit(limit)).scalars())
 
 

@@ -116,7 +116,7 @@ def troubles():
 
 def set_following(app, beat, is_on):
     beat.restart()
-    app.conf.taskq_follow = "django-celery-beat" if is_on else None
+    app.conf.taskq_follow = "django-celery-beat" if is_on else False
     return beat.tick()
 
 
