@@ -74,8 +74,7 @@ def measure(options):
             ]
             small, big = map(statistics.median, zip(*pairs[1:], strict=True))
             note = f"{small * 1000:.1f} ms, then {big * 1000:.1f} ms"
-            limit = None if name.startswith("full search") else LIMIT
-            yield Figure(name, big / small, "x", at_most=limit, note=note)
+            yield Figure(name, big / small, "x", at_most=LIMIT, note=note)
 
 
 def readings(on, app):
