@@ -18,6 +18,7 @@ from celery_taskq_beat import (
     list_scheduled,
     schedule_once,
 )
+from celery_taskq_beat.model import Call
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import beats, schema, tables
 from celery_taskq_beat.store.columns import metadata
@@ -74,11 +75,14 @@ def test_a_store_of_the_first_revision_keeps_its_rows(app, store_url, monkeypatc
         with monkeypatch.context() as first_release:
             first_release.setattr(schema, "HEAD", "0001")
             schema.migrate(database)
-            entry = schedule_once(app.signature("x"), "kept", run_at=SOON)
+        payload = Runtime.of(app).codec.encode(Call("x", ["kept"], {}, {}))
+        row = {"version": 1, "run_key": "key", "actor": "x", "task_id": "id", "payload": payload}
+        with database.connect() as link:
+            link.execute(tables.once.insert(), {**row, "run_at": SOON, "due_at": SOON})
         assert schema.migrate(database).verdict == "behind"
         assert differences(database) == []
         assert schema.inspect(database) == (schema.HEAD, "0001")  # Older code may go on using it.
-    assert [each.task_id for each in list_scheduled()] == [entry.task_id]
+    assert [each.task_id for each in list_scheduled()] == ["id"]
 
 
 def test_the_printed_sql_builds_the_same_store(store_url):
