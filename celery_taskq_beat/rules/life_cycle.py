@@ -42,7 +42,7 @@ class Transition(Enum):
     TURN_AWAY = tuple(FireState), REVOKED
 
     # By the worker that holds the claim.
-    GIVE_BACK = (RUNNING,), SENT  # the claim was never used
+    GIVE_BACK = _REPORTING, SENT  # the claim was never used
     RENEW = _REPORTING, RUNNING
     RETRY = _REPORTING, RETRYING
     SUCCEED = _REPORTING, SUCCEEDED

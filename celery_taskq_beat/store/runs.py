@@ -215,10 +215,10 @@ def end(
     transition, at = ENDINGS[outcome.ending], outcome.finished_at or case.now
     changes: dict[str, Any] = {"error": outcome.error, "late": False}
     changes |= {"seen_at": case.now, "finished_at": at}  # Beats count ends in order of `seen_at`.
-    is_first_claim = not (attempt.member or attempt.turn) and case.fire.state == "running"
-    if outcome.ending == "unused" and is_first_claim and case.fire.started_at == case.fire.seen_at:
-        transition = Transition.GIVE_BACK
+    if outcome.ending == "unused" and not (attempt.member or attempt.turn):
+        transition = Transition.GIVE_BACK  # so that beat can send it again if its message is lost
         changes |= dict.fromkeys(("started_at", "finished_at", "winning_copy", "attempt", "worker"))
+        del changes["late"]  # If it was taken for lost meanwhile, it is admitted anew.
     elif transition is Transition.RETRY:
         turn = attempt.turn + (outcome.ending == "retrying")
         changes |= {"retries": turn, "seen_at": outcome.resume_at or at, "finished_at": None}

@@ -21,6 +21,7 @@ from celery_taskq_beat import (
     schedule_once,
 )
 from celery_taskq_beat.rules import healing
+from celery_taskq_beat.store import consumers
 from tests.support.brokers import ScratchBroker
 from tests.support.deployment import Deployment
 from tests.support.marks import on_rabbitmq
@@ -35,6 +36,11 @@ from celery_taskq_beat.rules import healing
 healing.ROUND = timedelta(seconds={ROUND})
 if os.environ.get("UNGUARDED"):
     app.conf.taskq_guard = False
+if os.environ.get("REPORTS_SLOWLY"):
+    from celery_taskq_beat.store import consumers
+
+    report = consumers.report
+    consumers.report = lambda *given: time.sleep(1) or report(*given)
 
 @app.task(name="wait_for")
 def wait_for(gate):
@@ -187,6 +193,12 @@ def test_what_a_dead_worker_had_prefetched_runs_elsewhere(site, broker):
 
     wait_for_state("succeeded", "a", "b")
     assert ran(site) == ["a", "b", "running"]
+
+
+def test_a_worker_is_on_record_before_it_takes_a_message(site, database):
+    site.project.worker(env={"REPORTS_SLOWLY": "1"}).kill()
+    with database.connect() as link:
+        assert len(consumers.known(link)) == 1
 
 
 @pytest.mark.parametrize(("pool", "count"), [("prefork", 2), ("prefork", 8), ("solo", 2)])

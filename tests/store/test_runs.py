@@ -334,6 +334,22 @@ def test_a_claim_that_landed_unheard_is_given_back(world):
     granted(keeper, delivery(fire, copy=2))
 
 
+@pytest.mark.parametrize("meanwhile", ["renewed", "taken for lost"])
+def test_a_claim_that_is_given_back_late_leaves_the_fire_unstarted(world, meanwhile):
+    fire = world.add()
+    attempt = world.running(fire)
+    world.clock.advance(60)
+    if meanwhile == "renewed":
+        world.guard.renew([attempt])
+    else:
+        assert world.mark_lost() == 1
+
+    world.guard.finish(attempt, Outcome("unused"))
+
+    assert (world.state(fire), world.row(fire).started_at) == ("sent", None)
+    assert world.start(delivery(fire, copy=2)) == "run"
+
+
 def test_a_claim_that_was_given_up_on_cannot_land_afterwards(world):
     keeper, fire = Keeper(world.guard), world.add()
     with failing(world.guard, OUTAGE):

@@ -79,6 +79,8 @@ class Reception:
             self._fast_path.start()
         self.waiting.start()
         self.keeper.reports.connect(self._queues())
+        # Beat must know this worker before it takes a message, which its death could lose.
+        self.keeper.flush()
         period = healing.ROUND.total_seconds()
         self._report_timer = self.consumer.timer.call_repeatedly(period, self._note_holdings)
 
