@@ -4,8 +4,8 @@ This module uses private names of Celery, kombu and dateutil, on behalf of the m
 only one or two. The `per-file-ignores` in pyproject.toml list the few others that may use them.
 """
 
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import celery
@@ -88,3 +88,16 @@ def stop_wrapping_errors(connection: Connection) -> None:
 
 def file_of_dateutil_zone(zone: object) -> str | None:
     return getattr(zone, "_filename", None)
+
+
+@contextmanager
+def replaced_method(target: object, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    """Gives one object another method for a while, which Celery's own code then calls."""
+    own = vars(target)
+    before, own[name] = own.get(name), method
+    try:
+        yield
+    finally:
+        del own[name]
+        if before:
+            own[name] = before

@@ -9,6 +9,7 @@ from typing import Any
 
 from celery import beat, schedules
 
+from celery_taskq_beat import compat
 from celery_taskq_beat.fires.calls import call_of
 from celery_taskq_beat.model import Call, Outgoing
 from celery_taskq_beat.model.rows import Identity
@@ -153,8 +154,7 @@ def _logged_as(key: str, name: str) -> Iterator[None]:
 @contextmanager
 def _raising(scheduler: beat.Scheduler) -> Iterator[None]:
     """Celery's `apply_entry` would swallow an error of `apply_async`. This raises it at the end."""
-    own, usual = vars(scheduler), scheduler.apply_async
-    before = own.get("apply_async")
+    usual = scheduler.apply_async
     errors: list[Exception] = []
 
     def apply_async(*args: Any, **kwargs: Any) -> Any:
@@ -164,13 +164,8 @@ def _raising(scheduler: beat.Scheduler) -> Iterator[None]:
             errors.append(error)
             return None
 
-    own["apply_async"] = apply_async
-    try:
+    with compat.replaced_method(scheduler, "apply_async", apply_async):
         yield
-    finally:
-        del own["apply_async"]
-        if before:
-            own["apply_async"] = before
     if errors:
         raise errors[0]
 

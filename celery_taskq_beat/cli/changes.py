@@ -11,8 +11,13 @@ from celery_taskq_beat.cli.instants import InstantReader
 from celery_taskq_beat.cli.lookup import name_option, unless_mistyped
 from celery_taskq_beat.cli.options import zone_for, zone_option
 from celery_taskq_beat.cli.output import Row, print_json, print_table, say
-from celery_taskq_beat.cli.support import current_app, json_option
-from celery_taskq_beat.model import values
+from celery_taskq_beat.cli.support import (
+    all_option,
+    current_app,
+    json_option,
+    limit_option,
+    most_rows,
+)
 from celery_taskq_beat.model.changes import Change, ChangeAction, Via
 from celery_taskq_beat.reports.change_wording import author_of, differences_of, subject_of
 from celery_taskq_beat.reports.overview import store_time
@@ -30,8 +35,8 @@ from celery_taskq_beat.reports.wording import local_time
 @click.option("--since", metavar="INSTANT", help="Only those made since then, such as '2h ago'.")
 @click.option("--until", metavar="INSTANT", help="Only those made before then.")
 @zone_option
-@click.option("-n", "--limit", metavar="N", default="20", help="How many; 20 by default.")
-@click.option("--all", "everything", is_flag=True, help="All of them.")
+@limit_option
+@all_option
 @json_option
 def changes(
     actor: str | None,
@@ -46,7 +51,7 @@ def changes(
 ) -> None:
     """List who changed what, newest first."""
     app = current_app()
-    most = None if everything else values.count("--limit", limit, least=1, most=10**9)
+    most = most_rows(limit, everything)
     zone = zone_for(app, timezone)
     instants = InstantReader(zone, store_time(app))
     filters["since"] = instants.optional("--since", since)

@@ -26,9 +26,15 @@ from celery_taskq_beat.cli.output import (
     print_table,
     say,
 )
-from celery_taskq_beat.cli.support import current_app, json_option
+from celery_taskq_beat.cli.support import (
+    all_option,
+    current_app,
+    json_option,
+    limit_option,
+    most_rows,
+)
 from celery_taskq_beat.errors import InvalidInput, NotFound, UnreadablePayload
-from celery_taskq_beat.model import Fire, values
+from celery_taskq_beat.model import Fire
 from celery_taskq_beat.reports.overview import store_time
 from celery_taskq_beat.reports.why_not import skip_in_words, why_not, why_stopped
 from celery_taskq_beat.reports.wording import (
@@ -190,8 +196,8 @@ def _text(value: object) -> str:
 @fire_options
 @click.option("--resent/--not-resent", default=None, help="Only those resent, or not yet.")
 @zone_option
-@click.option("-n", "--limit", metavar="N", default="20", help="How many; 20 by default.")
-@click.option("--all", "everything", is_flag=True, help="All of them.")
+@limit_option
+@all_option
 @json_option
 def history(
     actor: str | None,
@@ -204,7 +210,7 @@ def history(
 ) -> None:
     """List fires, newest first."""
     app = current_app()
-    most = None if everything else values.count("--limit", limit, least=1, most=10**9)
+    most = most_rows(limit, everything)
     zone = zone_for(app, timezone)
     filters = with_instants(filters, InstantReader(zone, store_time(app)))
     if actor and name and not list(list_fires(actor, name, limit=1, app=app)):

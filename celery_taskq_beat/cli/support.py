@@ -14,12 +14,16 @@ import click
 from celery import Celery
 
 from celery_taskq_beat.errors import InvalidInput, TaskqError, nearest, quoted
-from celery_taskq_beat.model.values import printable
+from celery_taskq_beat.model.values import count, printable
 
 _PROGRESS_EVERY = 1.0
 _BAR_WIDTH = 30
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+limit_option = click.option(
+    "-n", "--limit", metavar="N", default="20", help="How many; 20 by default."
+)
+all_option = click.option("--all", "everything", is_flag=True, help="All of them.")
 yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 # The mends that the API words for Python, as a shell has them.
 _SHELL_SPELLINGS = {
@@ -40,6 +44,10 @@ def current_app(*, with_tasks: bool = False) -> Celery:
         app.loader.import_default_modules()
         app.finalize(auto=True)
     return app
+
+
+def most_rows(limit: str, everything: bool) -> int | None:
+    return None if everything else count("--limit", limit, least=1, most=10**9)
 
 
 def system_user() -> str:

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
 
+from celery_taskq_beat import compat
 from celery_taskq_beat.publisher.failures import reason_of
 
 logger = logging.getLogger(__name__)
@@ -76,17 +77,11 @@ def _without_locking(task: Any) -> Iterator[None]:
         "once_backend": SimpleNamespace(raise_or_lock=lambda *_, **__: None),
     }
     twin: Any = object.__new__(type(task.__class__)(task.name, (task.__class__,), granted))
-    own = vars(task)
-    vars(twin).update(own)
-    thread, usual, before = threading.get_ident(), task.apply_async, own.get("apply_async")
+    vars(twin).update(vars(task))
+    thread, usual = threading.get_ident(), task.apply_async
 
     def apply_async(*args: Any, **options: Any) -> Any:
         return (twin.apply_async if threading.get_ident() == thread else usual)(*args, **options)
 
-    own["apply_async"] = apply_async
-    try:
+    with compat.replaced_method(task, "apply_async", apply_async):
         yield
-    finally:
-        del own["apply_async"]
-        if before:
-            own["apply_async"] = before
