@@ -232,7 +232,8 @@ def test_a_beat_leaves_declarations_that_it_does_not_share(release):
     with statements(old.app) as seen:
         assert old.advance() == []
     reads = [statement for statement, _ in seen if statement.startswith("SELECT")]
-    assert len(reads) == 3  # a look, and a read of each lane: one tick, with no spinning
+    # One tick, with no spinning: a look, two pages of due rows, and the counting of outcomes.
+    assert len(reads) == 1 + 2 + 3
     assert [(task.name, task.args) for task in new.tick()] == [("changed", [2])]
 
 
