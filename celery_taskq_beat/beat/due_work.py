@@ -65,6 +65,10 @@ class DueCursor:
                 self._after = _START
                 return
 
+    @property
+    def pages_ahead(self) -> list[DuePage]:
+        return list(self._ahead)
+
     def _read(self, now: datetime, limit: int, without_actors: Collection[str]) -> DuePage:
         def read(after: Position, most: int) -> DuePage:
             with self._database.along_indexes() as link:
@@ -119,12 +123,14 @@ class DueReader:
 
     def read_ahead(
         self, moment: datetime, limit: int, has_time: Callable[[], bool], *, with_one_offs: bool
-    ) -> None:
+    ) -> list[DuePage]:
+        """Gives the pages of schedules that have no factory."""
         cursors = self._new_cursors()
         for cursor in cursors:
             if cursor.queue == "schedules" or (cursor.queue == "once" and with_one_offs):
                 cursor.read_ahead(moment, limit, has_time)
         self.read_ahead_for, self._prepared = moment, cursors
+        return cursors[0].pages_ahead
 
     def _new_cursors(self) -> list[DueCursor]:
         return [self._new_cursor(kind) for kind in _WITHOUT_FACTORY + _WITH_FACTORY]

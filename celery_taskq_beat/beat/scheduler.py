@@ -25,6 +25,8 @@ from celery_taskq_beat.threads import close_django_connections
 
 logger = logging.getLogger(__name__)
 
+# At Python's usual 700, the collector would walk each batch of a burst many times over.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 _STORE_TIMEOUT = 10
 
 
@@ -99,6 +101,7 @@ class Scheduler(beat.Scheduler):
         publisher = Publisher(self.app, FirstSends(self._runtime, self._database), self._hooks)
         surveyor = None if self.app.conf.task_always_eager else BrokerSurveyor(self.app)
         self._beat = Beat(self._runtime, self._database, publisher, self.data, surveyor)
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         gc.freeze()  # Collections during a burst then pass over the app and its declarations.
         self._celery_handlers = self._celery_handlers or _take_over_signals(self._on_signal)
         return self._beat

@@ -7,6 +7,7 @@ that is not firing, such as pruning history, is a chore: see `chores.py`.
 import logging
 import secrets
 import time
+from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -124,6 +125,7 @@ class Beat:
         # Rows to pass over for now: one-offs of actors that are at their cap, and schedules
         # whose factory only the other release of a rollout can import.
         self._full_actors: set[str] = set()
+        self._plans_ahead: deque[tuple[list[ScheduleRow], list[Plan]]] = deque()  # page by page
         self._missing_factories: set[str | None] = set()
         for problem in declarations.problems:
             logger.error("%s", problem)
@@ -259,6 +261,8 @@ class Beat:
 
     def _plan(self, rows: list[ScheduleRow], now: datetime, *, with_factory: bool) -> list[Plan]:
         """Gives the plans that can be claimed now, and starts the factories of the others."""
+        if self._plans_ahead and self._plans_ahead[0][0] is rows:
+            return self._plans_ahead.popleft()[1]
         if self._missing_factories:
             rows = [row for row in rows if row.payload_factory not in self._missing_factories]
         plans = plan_rows(self._runtime, self.declarations, rows, now, self._dispatcher.batch_size)
@@ -316,9 +320,9 @@ class Beat:
         return max(min(limits), 0)
 
     def _prepare_for(self, upcoming: datetime, due_at: float) -> float:
-        """Uses the last moments before `upcoming` to read its rows. Gives the seconds to wait.
+        """Uses the last moments before `upcoming` to read and plan its rows.
 
-        `due_at` is the same instant on the monotonic clock.
+        `due_at` is the same instant on the monotonic clock. Gives the seconds to wait.
         """
 
         def seconds_left() -> float:
@@ -334,5 +338,13 @@ class Beat:
         if self._reader.read_ahead_for is None and has_time():
             self._dispatcher.connect()
             size = self._dispatcher.batch_size
-            self._reader.read_ahead(upcoming, size, has_time, with_one_offs=not self._full_actors)
+            pages = self._reader.read_ahead(
+                upcoming, size, has_time, with_one_offs=not self._full_actors
+            )
+            # A user's own schedule class is never asked about a time that has not come.
+            self._plans_ahead = deque(
+                (rows, plan_rows(self._runtime, self.declarations, rows, upcoming, size))
+                for rows, _ in pages
+                if has_time() and all(row.kind != "local" for row in rows)
+            )
         return seconds_left()

@@ -129,14 +129,14 @@ class RedisBroker(Broker):
 
     def flush(self) -> None:
         buffer, self._buffer = self._buffer, []
-        pushes: dict[str, tuple[list[BrokerMessage], list[str]]] = {}
+        pushes: dict[str, tuple[list[BrokerMessage], list[bytes]]] = {}
         others = []
         for part, commands in buffer:
             for name, args in commands:
                 if name == "lpush":
                     owners, bodies = pushes.get(args[0]) or pushes.setdefault(args[0], ([], []))
                     owners.append(part)
-                    bodies.append(args[1])
+                    bodies.append(args[1].encode())  # redis-py is slower at this
                 else:
                     others.append(([part], name, args))
         merged = [(owners, "lpush", (key, *bodies)) for key, (owners, bodies) in pushes.items()]
