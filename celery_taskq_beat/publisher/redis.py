@@ -212,7 +212,7 @@ class RedisBroker(Broker):
         return f"{self._prefix}{_RECEIPTS_KEY}{token}"
 
     def _note_whereabouts(
-        self, pushes: dict[str, tuple[list[BrokerMessage], list[str]]], receipt: str | None
+        self, pushes: dict[str, tuple[list[BrokerMessage], list[bytes]]], receipt: str | None
     ) -> None:
         suffixes = [f"{self.channel.sep}{step}" for step in self.channel.priority_steps if step]
         for key, (owners, _) in pushes.items():
