@@ -26,7 +26,7 @@ from celery_taskq_beat.threads import close_django_connections
 logger = logging.getLogger(__name__)
 
 # At Python's usual 700, the collector would walk each batch of a burst many times over.
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000
 _STORE_TIMEOUT = 10
 
 
