@@ -7,6 +7,7 @@ import click
 
 from celery_taskq_beat.api.changes import list_changes
 from celery_taskq_beat.api.schedules import get_schedule
+from celery_taskq_beat.cli.filters import with_instants
 from celery_taskq_beat.cli.instants import InstantReader
 from celery_taskq_beat.cli.lookup import name_option, unless_mistyped
 from celery_taskq_beat.cli.options import zone_for, zone_option
@@ -41,8 +42,6 @@ from celery_taskq_beat.reports.wording import local_time
 def changes(
     actor: str | None,
     name: str | None,
-    since: str | None,
-    until: str | None,
     timezone: str | None,
     limit: str,
     everything: bool,
@@ -53,9 +52,7 @@ def changes(
     app = current_app()
     most = most_rows(limit, everything)
     zone = zone_for(app, timezone)
-    instants = InstantReader(zone, store_time(app))
-    filters["since"] = instants.optional("--since", since)
-    filters["until"] = instants.optional("--until", until, is_end=True)
+    filters = with_instants(filters, InstantReader(zone, store_time(app)))
     if actor and name and not list(list_changes(actor, name, limit=1, app=app)):
         get_schedule(actor, name, app=app)  # It refuses a mistyped name.
     found = list_changes(actor, name, limit=most and most + 1, app=app, **filters)
