@@ -1,12 +1,11 @@
 """`status`, and beat's counting of outcomes, on a large store beside a tiny one."""
 
-import statistics
 import sys
 
 from benchmarks.harness.report import Figure, main, progress
 from benchmarks.harness.stage import seconds_of, stage
 from benchmarks.pages import SIZES as STORE_SIZES
-from benchmarks.pages import TINY, _fill
+from benchmarks.pages import TINY, _fill, growth
 from celery_taskq_beat.beat.outcomes import OutcomeCounter
 from celery_taskq_beat.reports.health import status
 from celery_taskq_beat.runtime import Runtime
@@ -14,7 +13,6 @@ from celery_taskq_beat.telemetry.reporter import Reporter
 from tests.support.databases import execute
 
 SIZES = STORE_SIZES
-LIMIT = 3
 ENDS = 10_000
 
 # As beats leave a store in which every schedule expects a success, one in 50 is failing, one in
@@ -52,14 +50,7 @@ def measure(options):
         progress("filling the stores")
         tiny = _readings(one, *TINY)
         large = _readings(other, options.schedules, options.one_offs, options.fires)
-        for name in large:
-            pairs = [
-                (seconds_of(tiny[name]), seconds_of(large[name]))
-                for _ in range(1 + 5 * options.repeats)
-            ]
-            small, big = map(statistics.median, zip(*pairs[1:], strict=True))
-            note = f"{small * 1000:.1f} ms, then {big * 1000:.1f} ms"
-            yield Figure(name, big / small, "x", at_most=LIMIT, note=note)
+        yield from growth(tiny, large, options.repeats)
         ends = min(ENDS, options.fires // 2)
         execute(other.url, END_NOW, {"ends": ends})
         seconds = seconds_of(large["counting, when nothing has finished"])

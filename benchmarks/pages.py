@@ -67,14 +67,16 @@ def measure(options):
         progress("filling the stores")
         tiny = readings(one, _fill(one, *TINY))
         large = readings(other, _fill(other, options.schedules, options.one_offs, options.fires))
-        for name in large:
-            pairs = [
-                (seconds_of(tiny[name]), seconds_of(large[name]))
-                for _ in range(1 + 5 * options.repeats)
-            ]
-            small, big = map(statistics.median, zip(*pairs[1:], strict=True))
-            note = f"{small * 1000:.1f} ms, then {big * 1000:.1f} ms"
-            yield Figure(name, big / small, "x", at_most=LIMIT, note=note)
+        yield from growth(tiny, large, options.repeats)
+
+
+def growth(tiny, large, repeats):
+    """Each reading's time on the large store over its time on the tiny one."""
+    for name in large:
+        pairs = [(seconds_of(tiny[name]), seconds_of(large[name])) for _ in range(1 + 5 * repeats)]
+        small, big = map(statistics.median, zip(*pairs[1:], strict=True))
+        note = f"{small * 1000:.1f} ms, then {big * 1000:.1f} ms"
+        yield Figure(name, big / small, "x", at_most=LIMIT, note=note)
 
 
 def readings(on, app):
