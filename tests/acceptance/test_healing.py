@@ -41,6 +41,10 @@ if os.environ.get("REPORTS_SLOWLY"):
 
     report = consumers.report
     consumers.report = lambda *given: time.sleep(1) or report(*given)
+if os.environ.get("CRASHES"):
+    from kombu.transport.virtual import Transport
+
+    Transport._deliver = lambda *_: 1 / 0  # after Redis has given up the message
 
 @app.task(name="wait_for")
 def wait_for(gate):
@@ -193,6 +197,30 @@ def test_what_a_dead_worker_had_prefetched_runs_elsewhere(site, broker):
 
     wait_for_state("succeeded", "a", "b")
     assert ran(site) == ["a", "b", "running"]
+
+
+@pytest.mark.parametrize("pool", ["prefork", "threads"])
+def test_what_a_crashing_worker_dropped_runs_elsewhere(frail_site, pool):
+    site = frail_site
+    _, worker = site.start(beats=1, workers=1, pool=pool, env={"CRASHES": "1"})
+    send(site, "a")
+    worker.wait_for_log("Unrecoverable error").wait()
+    site.start(workers=1)
+
+    wait_for_state("succeeded", "a")
+    assert (fire("a").copy, ran(site)) == (2, ["a"])
+
+
+def test_a_purge_after_an_orderly_stop_is_respected(frail_site):
+    site = frail_site
+    _, worker = site.start(beats=1, workers=1)
+    worker.terminate()
+    send(site, "a")
+    site.broker.purge()
+    site.start(workers=1)
+
+    wait_for_state("lost", "a")
+    assert (fire("a").copy, ran(site)) == (1, [])
 
 
 def test_a_worker_is_on_record_before_it_takes_a_message(site, database):

@@ -8,6 +8,7 @@ import atexit
 import logging
 import queue
 import socket
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -115,7 +116,9 @@ class Reception:
 
     def leave(self) -> None:
         """The pool has stopped too."""
-        self.keeper.reports.disconnect("left")
+        # Celery stops a crashed worker while it handles the error. A message may have been dropped.
+        has_crashed = isinstance(sys.exception(), Exception)
+        self.keeper.reports.disconnect("cut off" if has_crashed else "left")
         self.keeper.outwait_outage()
 
     def _reconnect(self, connect: Callable[[Any], Any], connection: Any) -> Any:
