@@ -112,10 +112,10 @@ def resend(
 ) -> Fire:
     """Sends a fire again with the same slot and arguments, and returns the fire that was sent.
 
-    A fire that never started goes out as its own next copy. It keeps its id and its task id, and
-    its state may still be `sent`. Any other fire must be failed, lost or suppressed, and a new fire
-    takes its place. The new fire is admitted under the same rules as `ScheduleHandle.run_now`, and
-    `force` has the same meaning as there.
+    A `sent` or `lost` fire that never started goes out as its own next copy, and keeps its id and
+    its task id. Any other fire must be failed, lost or suppressed, and a new fire takes its place.
+    The new fire is admitted under the same rules as `ScheduleHandle.run_now`, and `force` has the
+    same meaning as there.
     """
     runtime = Runtime.of(app)
     found = get_fire(fire_id, app=app, connection=connection)

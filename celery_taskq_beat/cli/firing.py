@@ -82,8 +82,8 @@ def resend(
     Give one FIRE_ID, which `history` lists, or give filters or `--all`. Filters select the failed
     and lost fires that are not yet resent, unless `--state` names another state.
 
-    Each fire keeps its slot and arguments. One that never started keeps its task id too, so workers
-    that have the guard run it once, however many copies arrive.
+    Each fire keeps its slot and arguments. A sent or lost one that never started keeps its task id
+    too, so workers that have the guard run it once, however many copies arrive.
     """
     if not is_bulk(fire_id, "FIRE_ID", filters, everything):
         if dry_run:

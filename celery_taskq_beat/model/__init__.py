@@ -136,7 +136,7 @@ class Fire:
         actor: The task's name.
         name: The schedule's name, or `None`.
         schedule_id: The schedule's id, or `None`.
-        source: What made it: `schedule`, `once`, `manual` (a run-now), `backfill`,
+        source: What made it: `schedule`, `once`, `manual` (a run-now or a resend), `backfill`,
             `start` (`run_at_start`) or `call` (a direct call of an `Actor`).
         state: `unsent`, then `sent`, and then what its worker reports, such as `succeeded`.
         slot: The schedule's slot, the one-off's `run_at`, or the time of the call.

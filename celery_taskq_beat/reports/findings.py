@@ -177,7 +177,7 @@ def _about_beats(status: Status) -> Iterator[Finding]:
         yield Finding(
             "rollout",
             "warning",
-            "Live beats have different declarations, and the newest rule. "
+            "Live beats have different declarations, and the newest ones apply. "
             "Unless a rollout is under way, stop the old beats.",
         )
 
