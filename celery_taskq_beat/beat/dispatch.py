@@ -1,7 +1,6 @@
 """Publishes, settles and reports what a beat has claimed."""
 
 import logging
-import sys
 import time
 from collections import deque
 from concurrent.futures import Future, wait
@@ -20,9 +19,6 @@ BATCH = 1000
 _SMALLEST_BATCH = 10
 # In a burst, sending comes first, and a batch waits this many seconds from its claim to be settled.
 _SETTLE_AFTER = 1.0
-# Python's switch interval while the sender thread runs. With the usual 5 ms, the tick's thread
-# would wait that long for the GIL after every answer from the store.
-_SWITCH_INTERVAL = 0.0001
 
 
 class _PublishedBatch(NamedTuple):
@@ -43,9 +39,6 @@ class Dispatcher:
         # On SQLite, a beat that froze while sending would also hold the one write lock.
         is_serial = runtime.database.file or runtime.is_manual or runtime.app.conf.task_always_eager
         self.may_use_threads = not is_serial
-        # The follower's thread needs a short interval between bursts too.
-        follows = runtime.settings.follow
-        self._usual_switch_interval = _SWITCH_INTERVAL if follows else sys.getswitchinterval()
         self._publishing: Future[_PublishedBatch] | None = None
         self._unsettled: deque[_PublishedBatch] = deque()
 
@@ -64,7 +57,6 @@ class Dispatcher:
             self._outbox.reporter.emit(claim.activity)  # Its fires join the leftovers.
             raise
         if was_sending or (more_follows and self.may_use_threads):
-            sys.setswitchinterval(_SWITCH_INTERVAL)
             self._publishing = in_background(self._app, "sender", self._publish, claim)
             self._settle(older_than=_SETTLE_AFTER)
         else:
@@ -91,7 +83,6 @@ class Dispatcher:
         publishing, self._publishing = self._publishing, None
         if publishing is None:
             return False
-        sys.setswitchinterval(self._usual_switch_interval)
         try:
             # A broker that hangs must not make the leases of sent batches run out.
             if self._unsettled and wait([publishing], _SETTLE_AFTER).not_done:

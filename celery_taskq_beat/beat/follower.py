@@ -7,7 +7,6 @@ fire: they may have been disabled meanwhile, or run by the other scheduler.
 
 import logging
 import math
-import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
@@ -38,9 +37,6 @@ _CLAIM_TAKES = timedelta(seconds=5)  # A fire is stamped up to this long before 
 _CATCH_UP = 10.0  # seconds without progress after which beat goes by what it last read
 _LAST_WRITE = 20.0  # seconds that a stopping beat waits for its last write-back
 _HORIZON = timedelta(seconds=30)  # for which beat can fire before all rows have been compared
-# A thread that has waited for the network gets Python's lock back only after this many seconds, if
-# another is computing. At the usual 0.005, a tick beside a large read would take 0.2 s or more.
-_SWITCH_INTERVAL = 0.0002
 
 
 @dataclass
@@ -116,7 +112,6 @@ class Follower:
         return timedelta(seconds=self._runtime.monotonic() - started)
 
     def _run(self) -> None:
-        sys.setswitchinterval(_SWITCH_INTERVAL)
         while True:
             self._follow()
             if self._is_closing.wait(_RETRY if self._error else _POLL):

@@ -3,6 +3,7 @@
 import gc
 import logging
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -28,6 +29,9 @@ logger = logging.getLogger(__name__)
 
 # At Python's usual 700, the collector would walk each batch of a burst many times over.
 _OBJECTS_BETWEEN_COLLECTIONS = 10_000
+# While another thread computes, the tick waits this many seconds for the GIL after each answer
+# from the store. Python's usual is 0.005.
+_SWITCH_INTERVAL = 0.0001
 _STORE_TIMEOUT = 10
 _NO_MORE_SLEEP = 1e-6  # After a sleep of 0, Celery would never call `sync`.
 
@@ -108,6 +112,7 @@ class Scheduler(beat.Scheduler):
         self._beat = Beat(self._runtime, self._database, publisher, self.data, surveyor)
         own_pool = self._database.with_timeout(_STORE_TIMEOUT)
         self._waker = Waker(self._runtime, own_pool, self._beat.alarm)
+        sys.setswitchinterval(_SWITCH_INTERVAL)
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         gc.freeze()  # Collections during a burst then pass over the app and its declarations.
         self._celery_handlers = self._celery_handlers or _take_over_signals(self._on_signal)

@@ -1,11 +1,9 @@
 """What only a real clock brings out: reading ahead, and publishing on a thread."""
 
-import sys
 import threading
 import time
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
-from functools import partial
 
 import pytest
 
@@ -22,18 +20,14 @@ from celery_taskq_beat import (
     set_limit,
 )
 from celery_taskq_beat.beat import dispatch, due_work
-from celery_taskq_beat.beat.claims import Claim
-from celery_taskq_beat.beat.dispatch import BATCH, Dispatcher
+from celery_taskq_beat.beat.dispatch import BATCH
 from celery_taskq_beat.beat.tick import Beat
 from celery_taskq_beat.errors import StoreUnavailable
 from celery_taskq_beat.publisher import BrokerUnavailable, Published
-from celery_taskq_beat.publisher.outbox import Outbox
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import due, fires
 from celery_taskq_beat.store.tables import schedules
-from celery_taskq_beat.telemetry.reporter import Reporter
 from tests.support.manual import SteeredBroker
-from tests.support.publishing import outgoing
 from tests.support.waiting import wait_until
 
 
@@ -76,18 +70,6 @@ def test_an_outage_in_a_burst_leaves_two_batches_claimed_and_loses_none(running,
     broker.answer = None
     drain(running)
     assert sorted(task_id for task_id, _ in broker.copies) == sorted(e.task_id for e in entries)
-
-
-@pytest.mark.parametrize("store_kind", ["postgresql"])
-def test_a_burst_leaves_the_follower_a_short_switch_interval(app, migrated_url, broker, request):
-    request.addfinalizer(partial(sys.setswitchinterval, sys.getswitchinterval()))
-    app.conf.update(taskq_url=migrated_url, taskq_follow="django-celery-beat")
-    runtime = Runtime.of(app)
-    dispatcher = Dispatcher(runtime, Outbox(runtime.database, broker, Reporter(runtime, "beat")))
-    dispatcher.send(Claim(messages=[outgoing()]), more_follows=True)
-    dispatcher.finish()
-    assert len(broker.sent) == 1
-    assert sys.getswitchinterval() < 0.001
 
 
 def test_a_stop_in_a_burst_sees_every_claimed_batch_through(running, broker):
