@@ -1,5 +1,6 @@
 """Real workers that are killed, cut off from the store, or started in other ways."""
 
+import signal
 from contextlib import ExitStack, closing
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
@@ -100,6 +101,24 @@ def test_a_killed_workers_runs_are_lost_and_a_late_ack_runs_again(make_site, mig
     assert mark_lost_after_the_lease(migrated_url) == 2
     assert site.wait_for(unacked, "succeeded").worker == "worker1@test"
     assert (site.row(acked).state, len(site.runs_of(unacked))) == ("lost", 2)
+
+
+@on_postgresql
+def test_a_cold_shutdown_cuts_off_runs_and_leaves_the_prefetched_to_others(make_site, migrated_url):
+    site = make_site(migrated_url)
+    doomed = site.project.worker(pool="prefork", concurrency=2)
+    acked, unacked = site.fire("spin", "never"), site.fire("gated", "gate")
+    site.started(acked), site.started(unacked)
+    prefetched = site.fire("add")
+    doomed.wait_for_log(f"[{prefetched.task_id}] received")
+    doomed.send(signal.SIGQUIT)
+    doomed.wait()
+    site.open("gate")
+    site.project.worker()
+
+    site.wait_for(unacked, "succeeded"), site.wait_for(prefetched, "succeeded")
+    assert site.row(acked).state == "lost"
+    assert [len(site.runs_of(fire)) for fire in (acked, unacked, prefetched)] == [1, 2, 1]
 
 
 @on_redis
