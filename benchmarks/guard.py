@@ -54,13 +54,14 @@ def twice(self, is_last=False):
 
 def add_options(parser):
     parser.add_argument("--pools", nargs="+", choices=SETTINGS, default=list(SETTINGS))
+    parser.add_argument("--worker-broker", choices=["redis", "rabbitmq"], default="redis")
 
 
 class Bench:
     """A worker with a queue of its own."""
 
-    def __init__(self, stack, store_url, pool, concurrency, distance, **env):
-        broker = stack.enter_context(closing(ScratchBroker(services.require("redis"))))
+    def __init__(self, stack, store_url, broker_kind, pool, concurrency, distance, **env):
+        broker = stack.enter_context(closing(ScratchBroker(services.require(broker_kind))))
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         far_url = store_url
         if distance:
@@ -109,13 +110,13 @@ def measure(options):
         with ExitStack() as stack:
             url = stack.enter_context(scratch_database("postgresql"))
             migrate(url)
-            bench = Bench(stack, url, *SETTINGS[name])
+            bench = Bench(stack, url, options.worker_broker, *SETTINGS[name])
             rounds = [
                 (bench.others(options.tasks), bench.fires(options.tasks))
                 for _ in range(options.repeats)
             ]
             if name == "prefork-2":
-                bare = Bench(stack, url, *SETTINGS[name], WITHOUT_GUARD="1")
+                bare = Bench(stack, url, options.worker_broker, *SETTINGS[name], WITHOUT_GUARD="1")
                 ratio = median(
                     bench.others(options.tasks)[1] / bare.others(options.tasks)[1] for _ in rounds
                 )
