@@ -57,10 +57,6 @@ class Page(HTMLParser):
             if tag == "a" and having in attributes and value in (None, attributes[having])
         ]
 
-    @property
-    def schedule_ids(self):
-        return [int(link.rpartition("/")[2]) for link in self.links("class", "name")]
-
 
 class Operator:
     def __init__(self, client):

@@ -49,7 +49,7 @@ class FormPage(Page):
     def __init__(self, client, response):
         super().__init__(response)
         controls = Controls(response.text)
-        self.client, self.marked, self.all_forms = client, controls.marked, controls.forms
+        self.client, self.marked = client, controls.marked
         self.action, self.fields = [(None, {}), *controls.forms.items()][-1]
 
     def press(self, button=None, **typed):
