@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-from pathlib import Path
 
 import pytest
 from sqlalchemy import create_engine
@@ -14,25 +13,10 @@ from celery_taskq_beat.model import Skip
 from celery_taskq_beat.model.options import OPTIONS
 from celery_taskq_beat.settings import Settings
 from celery_taskq_beat.testing import ManualBeat
+from tests.docs.pages import ROOT, run_examples
 
-ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RUNNABLE = ["operating", "quickstart", "schedules", "one-offs", "factories", "admission", "audit"]
-
-
-def run_examples(page, **given):
-    names = {"__name__": f"manual.{page.stem}", **given}
-    examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    assert examples
-    for example in examples:
-        exec(compile(example, page.name, "exec"), names)
-    return names
-
-
-@pytest.fixture(autouse=True)
-def _no_shared_tasks(monkeypatch):
-    """A task in an example would otherwise join every later app."""
-    monkeypatch.setattr("celery.app.base.connect_on_app_finalize", lambda _: None)
 
 
 @pytest.fixture

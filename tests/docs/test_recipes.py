@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from celery_taskq_beat import create_schedule
-from tests.docs.test_manual import ROOT, _no_shared_tasks, run_examples  # noqa: F401
+from tests.docs.pages import ROOT, run_examples
 from tests.support.beats import scratch_beat
 
 beat = scratch_beat("2027-01-01")

@@ -1,7 +1,7 @@
 from types import SimpleNamespace
 
 from celery_taskq_beat.testing import ManualBeat
-from tests.docs.test_manual import ROOT, _no_shared_tasks, run_examples  # noqa: F401
+from tests.docs.pages import ROOT, run_examples
 
 
 def tenant(slug, hour, zone="UTC", pays=True):
