@@ -21,7 +21,7 @@ from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import fires, outcomes, tables
 from celery_taskq_beat.store.reports.health import SCHEDULE_FINDINGS
 from celery_taskq_beat.testing import ManualBeat
-from tests.support.manual import run_sql
+from tests.support.manual import change_fire, run_sql
 
 CHARGE = "billing.charge"
 
@@ -60,18 +60,14 @@ def finding(kind, handle=None):
     return only
 
 
-def change(task, **values):
-    run_sql(None, tables.fires.update().where(tables.fires.c.id == task.id).values(values))
-
-
 def hang(beat, task):
     """As a live worker shows it, which goes on renewing the lease."""
     far_ahead = beat.now.replace(year=2028)
-    change(task, state="running", started_at=beat.now, seen_at=far_ahead, worker="w")
+    change_fire(task, state="running", started_at=beat.now, seen_at=far_ahead, worker="w")
 
 
 def end(beat, task, state):
-    change(task, state=state, seen_at=beat.now, finished_at=beat.now, worker="w")
+    change_fire(task, state=state, seen_at=beat.now, finished_at=beat.now, worker="w")
     beat.advance(0)
 
 
@@ -133,7 +129,7 @@ def test_slots_dropped_by_a_cap(beat):
 def test_a_fire_that_nobody_starts_for_31_hours(beat):
     handle = create_schedule(CHARGE, "5 8 1 * *", name="acme")
     [task] = beat.advance(minutes=5)
-    change(task, route="reports")
+    change_fire(task, route="reports")
     beat.advance(hours=31)
     found = finding("not_started", handle)
     assert "not started for 1 d 7 h in the queue 'reports'" in found.text
@@ -145,7 +141,7 @@ def test_a_fire_that_nobody_starts_for_31_hours(beat):
 def test_a_retry_that_nobody_starts(beat):
     handle = create_schedule(CHARGE, "5 8 1 * *", name="acme")
     [task] = beat.advance(minutes=5)
-    change(task, state="retrying", started_at=beat.now, retries=1)
+    change_fire(task, state="retrying", started_at=beat.now, retries=1)
     beat.advance(minutes=2)
     finding("retry_not_started", handle)
     end(beat, task, "succeeded")
@@ -176,7 +172,7 @@ def test_fires_that_keep_being_suppressed(beat):
     for _ in range(3):
         assert kinds() == set()
         [task] = beat.advance(60)
-        change(task, state="unsent")
+        change_fire(task, state="unsent")
         with Runtime.of().writing() as link:
             fires.mark_suppressed(link, {task.id: "Its apply_async sent nothing."})
         beat.advance(0)
@@ -237,7 +233,7 @@ def test_counting_that_breaks_is_a_finding_and_stops_no_fire(beat, monkeypatch, 
 def test_a_run_whose_worker_died(beat):
     handle = create_schedule(CHARGE, "5 8 * * *", name="acme")
     [task] = beat.advance(minutes=5)
-    change(task, state="running", started_at=beat.now, seen_at=beat.now)
+    change_fire(task, state="running", started_at=beat.now, seen_at=beat.now)
     beat.advance(60)
     assert finding("lost", handle).filters == {"state": "lost"}
     assert handle.refresh().failed_in_a_row == 1

@@ -11,6 +11,7 @@ from pathlib import Path
 from benchmarks.harness import peers
 from celery_taskq_beat import list_schedules
 from celery_taskq_beat.importers.exporting import export
+from celery_taskq_beat.importers.run import import_from
 from tests.support import services
 
 NOW = datetime(2031, 4, 15, 12, 20, tzinfo=UTC)
@@ -63,3 +64,8 @@ def reasons(report):
 def exported(app, **options):
     export(output := io.StringIO(), app=app, **options)
     return output.getvalue()
+
+
+def load(app, text, **options):
+    Path("export.json").write_text(text if isinstance(text, str) else json.dumps(text))
+    return import_from("json", "export.json", app=app, **options)

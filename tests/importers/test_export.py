@@ -31,14 +31,9 @@ from celery_taskq_beat.errors import InvalidInput
 from celery_taskq_beat.importers.exporting import export
 from celery_taskq_beat.importers.run import import_from
 from celery_taskq_beat.testing import ManualBeat
-from tests.importers.support import NOW, at, by_name, exported, outcomes, reasons
+from tests.importers.support import NOW, at, by_name, exported, load, outcomes, reasons
 
 KEY, OTHER_KEY = Fernet.generate_key().decode(), Fernet.generate_key().decode()
-
-
-def load(app, text, **options):
-    Path("export.json").write_text(text if isinstance(text, str) else json.dumps(text))
-    return import_from("json", "export.json", app=app, **options)
 
 
 def document(**sections):

@@ -3,14 +3,12 @@
 import json
 from contextlib import closing
 from datetime import datetime, timedelta, timezone
-from pathlib import Path
 
 import pytest
 
 from celery_taskq_beat import create_schedule, get_schedule
-from celery_taskq_beat.importers.run import import_from
 from celery_taskq_beat.testing import ManualBeat
-from tests.importers.support import exported, reasons
+from tests.importers.support import exported, load, reasons
 from tests.support.manual import START, at, slots
 from tests.support.zone_rules import MEXICO_AFTER, MEXICO_BEFORE, ZoneRules
 
@@ -18,11 +16,6 @@ from tests.support.zone_rules import MEXICO_AFTER, MEXICO_BEFORE, ZoneRules
 @pytest.fixture
 def note(app):
     return app.tasks["note"]
-
-
-def load(app, text):
-    Path("export.json").write_text(text)
-    return import_from("json", "export.json", app=app)
 
 
 def test_owed_skipped_and_disabled_slots_survive(app, note, migrated_url):

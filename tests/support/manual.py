@@ -10,6 +10,7 @@ from sqlalchemy import event
 from celery_taskq_beat.publisher import BrokerUnavailable, Published
 from celery_taskq_beat.publisher.outbox import Sender
 from celery_taskq_beat.runtime import Runtime
+from celery_taskq_beat.store import tables
 
 START = datetime(2027, 3, 1, tzinfo=UTC)
 
@@ -35,6 +36,11 @@ def run_sql(app, statement):
     with Runtime.of(app).database.connect() as link:
         result = link.execute(statement)
         return result.all() if result.returns_rows else None
+
+
+def change_fire(fired, **values):
+    """Rewrites the fire's row in the current app's store, as a worker would."""
+    run_sql(None, tables.fires.update().where(tables.fires.c.id == fired.id).values(values))
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from celery_taskq_beat import (
 )
 from celery_taskq_beat.store import outcomes, tables
 from celery_taskq_beat.testing import ManualBeat
-from tests.support.manual import run_sql
+from tests.support.manual import change_fire, run_sql
 
 
 @pytest.fixture
@@ -36,10 +36,6 @@ def job(app):
 
 def signalled(announced, event):
     return [fields for fields in announced.signals if fields["event"] == event]
-
-
-def change(app, task, **values):
-    run_sql(app, tables.fires.update().where(tables.fires.c.id == task.id).values(values))
 
 
 def test_the_tally_outlasts_pruning_and_restarts(app, beat, job):
@@ -89,7 +85,7 @@ def test_an_end_that_commits_late_is_counted(app, beat, job):
     [task] = beat.advance(hours=1)
     stamped = beat.now
     beat.advance(10)
-    change(app, task, state="failed", seen_at=stamped, finished_at=stamped)
+    change_fire(task, state="failed", seen_at=stamped, finished_at=stamped)
     beat.advance(10)
     assert handle.refresh().failed_in_a_row == 1
 
@@ -121,11 +117,11 @@ def test_a_failure_is_signalled_with_its_error_which_stays_out_of_the_log(beat, 
 def test_a_lost_run_that_turns_up_ends_the_failures(app, beat, job, announced):
     handle = create_schedule(job, 3600)
     [task] = beat.advance(hours=1)
-    change(app, task, state="running", started_at=beat.now, seen_at=beat.now)
+    change_fire(task, state="running", started_at=beat.now, seen_at=beat.now)
     beat.advance(60)
     [lost] = signalled(announced, "run lost")
     assert (lost["task_id"], handle.refresh().failed_in_a_row) == (task.task_id, 1)
-    change(app, task, state="succeeded")
+    change_fire(task, state="succeeded")
     beat.advance(5)
     assert handle.refresh().failed_in_a_row == 0
 
@@ -181,7 +177,7 @@ def test_each_end_counts_once_when_the_clock_is_set_back(app, beat, job, announc
     beat.clock.set(beat.now + timedelta(seconds=20))
     [uncounted] = fail("uncounted")
     ended = dict.fromkeys(("started_at", "finished_at", "seen_at"), beat.now)
-    change(app, uncounted, state="failed", **ended)
+    change_fire(uncounted, state="failed", **ended)
     beat.clock.set(beat.now - timedelta(seconds=lead + 20))
     beat.run(*fail("after"))
     for _ in range(30):
@@ -200,7 +196,7 @@ def test_runs_are_measured_by_actor_and_outcome(app, beat, job, task, measured):
     beat.run(failing)
     beat.advance(30)
     ended = {"seen_at": beat.now, "finished_at": beat.now}
-    change(app, slow, state="succeeded", started_at=started_at, **ended)
+    change_fire(slow, state="succeeded", started_at=started_at, **ended)
     beat.advance(5)
     runs = {labels: count for labels, count in measured("taskq.runs").items() if count}
     assert runs == {("job", "failed"): 1, ("note", "succeeded"): 1}
