@@ -26,6 +26,7 @@ from celery_taskq_beat.beat.tick import Beat
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import due, tables
 from celery_taskq_beat.testing import ManualBeat
+from tests.support.beats import scratch_beat, stored_beat
 from tests.support.manual import (
     START,
     SteeredBroker,
@@ -51,16 +52,8 @@ def bill(app):
     return bill
 
 
-@pytest.fixture
-def beat(app, bill):
-    with ManualBeat(app, start=START) as beat:
-        yield beat
-
-
-@pytest.fixture
-def beat_on_each(app, bill, migrated_url):
-    with ManualBeat(app, start=START, url=migrated_url) as beat:
-        yield beat
+beat = scratch_beat(START, "bill")
+beat_on_each = stored_beat(START, "bill")
 
 
 @each_scope
@@ -173,6 +166,7 @@ def test_no_factory_runs_during_a_pause(beat, bill, actor):
     assert factories.calls[name] == 0
     resume(actor)
     assert slots(beat.advance()) == ["01:00"]
+    assert factories.calls[name] == 1
 
 
 def test_changes_during_a_pause_hold(beat, bill):
