@@ -14,15 +14,17 @@ from functools import cache
 import pytest
 from celery import Celery, _state
 from kombu.transport import memory
+from sqlalchemy import make_url
 
-from celery_taskq_beat.store.engine.database import Database, parse_url
 from tests.support import services
 from tests.support.brokers import BROKERS, ScratchBroker
 from tests.support.databases import (
     DATABASES,
     ReusedStore,
+    execute,
     has_second_driver,
     migrate,
+    opened,
     scratch_database,
     through_second_driver,
 )
@@ -118,8 +120,17 @@ def migrated_url(store_kind, through_driver, tmp_path, _migrated_file, _reused_s
 
 @pytest.fixture
 def database(migrated_url):
-    with closing(Database(parse_url(migrated_url))) as database:
+    with opened(migrated_url) as database:
         yield database
+
+
+@pytest.fixture
+def no_django_leftovers(store_kind, store_url):
+    """A run of Django's tests that fails may leave its test databases."""
+    yield
+    for clone in ("", "_1", "_2") if store_kind != "sqlite" else ():
+        name = f"test_{make_url(store_url).database}{clone}"
+        execute(services.admin_url_of(store_kind), f"DROP DATABASE IF EXISTS {name}")
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ from sqlalchemy.pool import NullPool
 
 from celery_taskq_beat import ConfigurationError, aio, schedule_once
 from celery_taskq_beat.testing import ManualBeat
-from tests.contrib.test_django import SITE, entry_of, no_leftovers  # noqa: F401
 from tests.support.databases import plain_engine
+from tests.support.django_site import SITE, entry_of
 from tests.support.marks import on_sqlite
 
 
@@ -26,7 +26,7 @@ def arguments(fired):
     return [task.args[0] for task in fired]
 
 
-@pytest.mark.usefixtures("no_leftovers")
+@pytest.mark.usefixtures("no_django_leftovers")
 def test_under_pytest_django(project, store_url):
     site = {"DATABASES": {"default": entry_of(store_url)}, "pymysql": True, "USE_TZ": True}
     project.env |= {"SITE": json.dumps(site), "DJANGO_SETTINGS_MODULE": "site_settings"}

@@ -15,8 +15,8 @@ from celery_taskq_beat.store import unstarted
 from celery_taskq_beat.worker.consumer_reports import ConsumerReports
 from tests.simulation.broker import QUEUE, Broker
 from tests.simulation.steps import WORKERS
-from tests.store.test_query_plans import scans
 from tests.support.manual import SteeredBroker, statements
+from tests.support.plans import scans
 
 
 @pytest.fixture

@@ -13,21 +13,11 @@ from celery_taskq_beat.contrib.django import DatabaseUrl
 from celery_taskq_beat.store.engine.database import parse_url
 from tests.support import services
 from tests.support.databases import execute, plain_engine
+from tests.support.django_site import SITE, entry_of
 from tests.support.marks import on_mysql
 
-SITE = Path(__file__).with_name("django_site")
 ODD = "p@ss:w/ord?#%41 &é+"
 NEW_YORK = {"TIME_ZONE": "America/New_York"}
-
-
-def entry_of(url, **more):
-    """The entry of DATABASES for a URL."""
-    url = make_url(url)
-    backend = url.get_backend_name().replace("sqlite", "sqlite3")
-    found = {"USER": url.username, "PASSWORD": url.password, "HOST": url.host, "PORT": url.port}
-    given = {name: value for name, value in found.items() if value}
-    given |= {"OPTIONS": {"charset": "utf8mb4"}} if backend == "mysql" else {}
-    return {"ENGINE": f"django.db.backends.{backend}", "NAME": url.database, **given, **more}
 
 
 def run_on_site(project, database, *arguments, check=True, **settings):
@@ -37,16 +27,7 @@ def run_on_site(project, database, *arguments, check=True, **settings):
     return project.run("-c", f"{start}; m.execute_from_command_line()", *arguments, check=check)
 
 
-@pytest.fixture
-def no_leftovers(store_kind, store_url):
-    """A run that fails may leave its test databases."""
-    yield
-    for clone in ("", "_1", "_2") if store_kind != "sqlite" else ():
-        name = f"test_{make_url(store_url).database}{clone}"
-        execute(services.admin_url_of(store_kind), f"DROP DATABASE IF EXISTS {name}")
-
-
-@pytest.mark.usefixtures("no_leftovers")
+@pytest.mark.usefixtures("no_django_leftovers")
 @pytest.mark.parametrize(
     ("store_kind", "database", "settings", "arguments"),
     [

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from sqlalchemy import make_url, text
 
-from tests.contrib.test_django import entry_of
 from tests.support import services
 from tests.support.databases import execute
+from tests.support.django_site import entry_of
 from tests.support.marks import on_postgresql
 
 ROOT = Path(__file__).parents[2]

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from datetime import UTC, datetime
 
 import pytest
@@ -24,16 +24,12 @@ from celery_taskq_beat.store.engine import dialects
 from celery_taskq_beat.store.engine.database import Database, parse_url
 from celery_taskq_beat.store.tables import store
 from tests.support import services
-from tests.support.databases import execute, plain_engine
+from tests.support.databases import execute, opened, plain_engine
 from tests.support.marks import on_mysql, on_postgresql
 from tests.support.waiting import wait_until
 
 LATER = datetime(2100, 1, 1, tzinfo=UTC)
 on_servers = pytest.mark.parametrize("store_kind", ["postgresql", "mysql"])
-
-
-def opened(url, **options):
-    return closing(Database(parse_url(url), **options))
 
 
 def rename(link, name):

@@ -18,12 +18,12 @@ from celery_taskq_beat import (
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import filters, history, one_offs, schema, tables
 from celery_taskq_beat.store.reports import overview
-from tests.store.test_query_plans import LARGE, STORED, scans
 from tests.support import services
 from tests.support.beats import stored_beat
 from tests.support.databases import execute
 from tests.support.manual import START, run_sql, statements
 from tests.support.marks import on_postgresql, on_sqlite
+from tests.support.plans import LARGE, STORED, scans
 
 TAG_SETS = [
     (),

@@ -30,9 +30,9 @@ from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import schema
 from celery_taskq_beat.store.engine import listening
 from celery_taskq_beat.store.engine.database import Database, parse_url
-from tests.contrib.test_django import entry_of
 from tests.support import services
-from tests.support.databases import execute, migrate, plain_engine
+from tests.support.databases import execute, migrate, opened, plain_engine
+from tests.support.django_site import entry_of
 from tests.support.marks import on_postgresql
 from tests.support.servers import PgBouncer, PostgreSQL
 from tests.support.waiting import wait_until
@@ -51,7 +51,7 @@ def listen():
     with ExitStack() as stack:
 
         def start(url, longest_sleep=1, schema=None):
-            database = stack.enter_context(closing(Database(parse_url(url), schema=schema)))
+            database = stack.enter_context(opened(url, schema=schema))
             return stack.enter_context(listening.listening(database, longest_sleep))
 
         yield start
@@ -195,7 +195,7 @@ def test_a_beat_that_sleeps_longer_is_woken_for_more(task, migrated_url, listen)
 def test_each_store_of_a_database_wakes_its_own_beats(app, store_url, listen):
     listeners = {}
     for name in (None, 'Odd "50%" :name'):
-        with closing(Database(parse_url(store_url), schema=name)) as database:
+        with opened(store_url, schema=name) as database:
             schema.migrate(database)
         listeners[name] = listen(store_url, schema=name)
     for name in listeners:

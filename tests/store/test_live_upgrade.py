@@ -1,14 +1,13 @@
 """Migrating a PostgreSQL store that other processes are using."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import pytest
 from sqlalchemy import Engine, event, text
 
 from celery_taskq_beat import StoreUnavailable
 from celery_taskq_beat.store import schema
-from celery_taskq_beat.store.engine.database import Database, parse_url
+from tests.support.databases import opened
 from tests.support.marks import on_postgresql
 from tests.support.waiting import wait_until
 
@@ -22,7 +21,7 @@ IS_WAITING = text(
 
 @pytest.fixture
 def old_store(store_url, monkeypatch):
-    with closing(Database(parse_url(store_url))) as database:
+    with opened(store_url) as database:
         with monkeypatch.context() as release:
             release.setattr(schema, "HEAD", "0003")
             schema.migrate(database)

@@ -7,27 +7,7 @@ from celery_taskq_beat import CronScheduleSpec, OneOff, create_schedules, list_f
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.testing import ManualBeat
 from tests.support.manual import START, statements
-
-LARGE = ("taskq_schedules", "taskq_once", "taskq_fires")
-STORED = 3000
-
-
-def scans(connection, statement, parameters):
-    kind = connection.dialect.name
-    parameters = parameters[0] if isinstance(parameters, list) else parameters
-    if kind == "mysql":  # Its plans call one probe of an index a scan, so reads are counted.
-        before = rows_read(connection)
-        connection.exec_driver_sql(statement, parameters)
-        return rows_read(connection) - before > STORED / 10
-    explain = "EXPLAIN QUERY PLAN" if kind == "sqlite" else "EXPLAIN"
-    plan = connection.exec_driver_sql(f"{explain} {statement}", parameters).all()
-    scan = "SCAN" if kind == "sqlite" else "Seq Scan on"
-    return any(f"{scan} {table}" in row[-1] for table in LARGE for row in plan)
-
-
-def rows_read(connection):
-    counters = connection.execute(text("SHOW SESSION STATUS LIKE 'Handler_read%'"))
-    return sum(int(count) for _, count in counters)
+from tests.support.plans import LARGE, STORED, scans
 
 
 def test_a_tick_reads_no_large_table_through(app, migrated_url, store_kind):

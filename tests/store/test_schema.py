@@ -1,7 +1,6 @@
 import io
 import os
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -22,15 +21,11 @@ from celery_taskq_beat.model import Call
 from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import beats, schema, tables
 from celery_taskq_beat.store.columns import metadata
-from celery_taskq_beat.store.engine.database import Database, parse_url
 from celery_taskq_beat.testing import ManualBeat
+from tests.support.databases import opened
 from tests.support.marks import on_postgresql
 
 SOON = datetime(2040, 1, 1, 0, 0, 0, 600000, tzinfo=UTC)
-
-
-def opened(url, **options):
-    return closing(Database(parse_url(url), **options))
 
 
 def differences(database):

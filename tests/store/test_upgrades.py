@@ -1,7 +1,7 @@
 """Stores that earlier releases wrote, and their beats running beside this one's."""
 
 import json
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 
@@ -11,10 +11,10 @@ from sqlalchemy import column, select, table
 from celery_taskq_beat import create_schedule, get_schedule, list_schedules
 from celery_taskq_beat.store import schema, tables
 from celery_taskq_beat.store.columns import Instant, Payload
-from celery_taskq_beat.store.engine.database import Database, parse_url
 from celery_taskq_beat.store.tables import schedules
 from celery_taskq_beat.testing import ManualBeat
 from tests.store.released import record
+from tests.support.databases import opened
 from tests.support.manual import START, at, run_sql, slots
 from tests.support.marks import on_sqlite
 
@@ -25,7 +25,7 @@ _READERS = {Instant: datetime.fromisoformat, Payload: bytes.fromhex}
 def restore(url, revision, monkeypatch):
     """Gives the store the tables of that revision, and the rows that its release wrote."""
     recorded = json.loads((RELEASED / f"{revision}.json").read_text())
-    with closing(Database(parse_url(url))) as database:
+    with opened(url) as database:
         with monkeypatch.context() as release:
             release.setattr(schema, "HEAD", revision)
             schema.migrate(database)

@@ -75,8 +75,12 @@ def _end_mysql_sessions(admin_url, name):
             execute(admin_url, f"KILL {session}")
 
 
+def opened(url, **options):
+    return closing(Database(parse_url(url), **options))
+
+
 def migrate(url):
-    with closing(Database(parse_url(url))) as database:
+    with opened(url) as database:
         schema.migrate(database)
 
 
