@@ -10,8 +10,7 @@ from celery import chord
 
 from celery_taskq_beat.model import RUN_LEASE
 from celery_taskq_beat.store import runs
-from celery_taskq_beat.store.engine.database import Database, parse_url
-from tests.support.databases import execute, migrate
+from tests.support.databases import execute, migrate, opened
 from tests.support.marks import on_postgresql, on_rabbitmq, on_redis, on_sqlite
 from tests.support.waiting import wait_until
 from tests.support.worker_site import Site
@@ -41,7 +40,7 @@ def make_site(project, broker):
 
 def mark_lost_after_the_lease(url):
     clock = SimpleNamespace(now=lambda: datetime.now(UTC) + RUN_LEASE + timedelta(seconds=1))
-    with closing(Database(parse_url(url), clock=clock)) as database, database.connect() as link:
+    with opened(url, clock=clock) as database, database.connect() as link:
         return runs.mark_lost(link)
 
 
@@ -105,7 +104,8 @@ def test_a_killed_workers_runs_are_lost_and_a_late_ack_runs_again(make_site, mig
 
 @on_postgresql
 def test_a_cold_shutdown_cuts_off_runs_and_leaves_the_prefetched_to_others(make_site, migrated_url):
-    site = make_site(migrated_url)
+    # Without this setting, Celery 5.3.0 acknowledges the late task whose process it has ended.
+    site = make_site(migrated_url, task_reject_on_worker_lost=True)
     doomed = site.project.worker(pool="prefork", concurrency=2)
     acked, unacked = site.fire("spin", "never"), site.fire("gated", "gate")
     site.started(acked), site.started(unacked)
@@ -113,6 +113,7 @@ def test_a_cold_shutdown_cuts_off_runs_and_leaves_the_prefetched_to_others(make_
     doomed.wait_for_log(f"[{prefetched.task_id}] received")
     doomed.send(signal.SIGQUIT)
     doomed.wait()
+    mark_lost_after_the_lease(migrated_url)  # Some versions of Celery tell nobody of such an end.
     site.open("gate")
     site.project.worker()
 
