@@ -54,9 +54,10 @@ class Firefox:
         self._perform("pointer", [move, *press * times])
 
     def fill(self, name, text):
-        self.click(f"[name={name}]")
-        self.evaluate("document.activeElement.select()")
+        field = f"document.querySelector('[name={name}]')"
+        self.evaluate(f"{field}.focus(), {field}.select()")
         self._perform("key", [{"type": t, "value": c} for c in text for t in ("keyDown", "keyUp")])
+        self.evaluate(f"{field}.blur()")  # An open list of suggestions would take the next click.
 
     def _perform(self, device, actions):
         source = {"type": device, "id": device, "actions": actions}
