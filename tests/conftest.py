@@ -21,7 +21,7 @@ from tests.support.brokers import BROKERS, ScratchBroker
 from tests.support.databases import (
     DATABASES,
     ReusedStore,
-    execute,
+    drop_database,
     has_second_driver,
     migrate,
     opened,
@@ -129,8 +129,7 @@ def no_django_leftovers(store_kind, store_url):
     """A run of Django's tests that fails may leave its test databases."""
     yield
     for clone in ("", "_1", "_2") if store_kind != "sqlite" else ():
-        name = f"test_{make_url(store_url).database}{clone}"
-        execute(services.admin_url_of(store_kind), f"DROP DATABASE IF EXISTS {name}")
+        drop_database(store_kind, f"test_{make_url(store_url).database}{clone}")
 
 
 @pytest.fixture

@@ -58,7 +58,10 @@ def opened(migrated_url, driver):
     url = url.set(drivername=f"{url.get_backend_name()}+{driver}")
     unprepared = {  # for PgBouncer
         "psycopg_async": {"prepare_threshold": None},
-        "asyncpg": {"prepared_statement_name_func": lambda: f"s{os.urandom(8).hex()}"},
+        "asyncpg": {
+            "prepared_statement_name_func": lambda: f"s{os.urandom(8).hex()}",
+            "prepared_statement_cache_size": 0,
+        },
         "aiosqlite": {"timeout": 60},
     }
 

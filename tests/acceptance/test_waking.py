@@ -6,16 +6,15 @@ import pytest
 
 from celery_taskq_beat import schedule_once
 from celery_taskq_beat.model import HEARTBEAT
-from tests.support import services
 from tests.support.deployment import Deployment
-from tests.support.marks import on_postgresql, on_redis
+from tests.support.marks import on_postgresql, on_redis, without_a_pooler
 from tests.support.waiting import wait_until
 
 
 @on_redis
 @on_postgresql
 @pytest.mark.each_driver
-@pytest.mark.skipif(services.is_behind_a_pooler("postgresql"), reason="Nothing can listen.")
+@without_a_pooler
 def test_commits_and_signals_end_its_sleep(project, app, broker, migrated_url):
     site = Deployment(project, app, broker, migrated_url, taskq_tick_interval=60)
     [beat] = site.start(beats=1)

@@ -14,7 +14,7 @@ from sqlalchemy import create_engine, text
 from celery_taskq_beat.store.engine.database import parse_url
 from tests.support import services
 from tests.support.databases import execute
-from tests.support.marks import needs_celery, on_postgresql, on_rabbitmq, on_redis
+from tests.support.marks import needs_celery, on_postgresql, on_rabbitmq, on_redis, without_a_pooler
 from tests.support.waiting import wait_until
 from tests.support.worker_site import Site
 
@@ -170,6 +170,7 @@ def test_sentrys_nested_headers_change_nothing(make_site, sentry_environment):
 
 
 @on_redis
+@without_a_pooler
 def test_32_processes_ride_out_a_locked_table_on_one_connection(make_site, migrated_url):
     site = make_site(**NAMED)
     worker = site.project.worker(pool="prefork", concurrency=32)
@@ -194,6 +195,7 @@ def test_32_processes_ride_out_a_locked_table_on_one_connection(make_site, migra
 
 
 @on_redis
+@without_a_pooler
 def test_connections_that_tasks_opened_are_released_when_idle(make_site, migrated_url):
     source = """
 from celery_taskq_beat import list_fires

@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta, timezone
 import pytest
 from celery import chain, chord
 from cryptography.fernet import Fernet
-from sqlalchemy import create_engine, select
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from celery_taskq_beat import (
@@ -26,16 +26,14 @@ from celery_taskq_beat import (
 )
 from celery_taskq_beat.api.maintenance import reseal
 from celery_taskq_beat.store import tables
-from celery_taskq_beat.store.engine.database import parse_url
+from tests.support.databases import plain_engine
 from tests.support.manual import START, at, before_the_claim, run_sql
 from tests.support.marks import on_sqlite
 
 
 @pytest.fixture
 def engine(migrated_url):
-    engine = create_engine(parse_url(migrated_url))
-    yield engine
-    engine.dispose()
+    return plain_engine(migrated_url)
 
 
 def pending():

@@ -9,7 +9,7 @@ from sqlalchemy import make_url, text
 from tests.support import services
 from tests.support.databases import execute
 from tests.support.django_site import entry_of
-from tests.support.marks import on_postgresql
+from tests.support.marks import on_postgresql, without_a_pooler
 
 ROOT = Path(__file__).parents[2]
 
@@ -57,9 +57,8 @@ app.conf.beat_schedule = {
 
 
 @on_postgresql
+@without_a_pooler
 def test_users_queries_go_on_after_the_server_drops_their_sessions(project, store_url):
-    if services.is_behind_a_pooler("postgresql"):
-        pytest.skip("A pooler hides the sessions.")
     database = entry_of(store_url, CONN_MAX_AGE=None)
     project.write(f"DATABASE = {database!r}\n{QUERIES_EVERYWHERE}", taskq_retry_delay=0.3).beat()
     places = ("is_due", "router", "receiver", "lazy", "async factory")

@@ -30,15 +30,13 @@ from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import schema
 from celery_taskq_beat.store.engine import listening
 from celery_taskq_beat.store.engine.database import Database, parse_url
-from tests.support import services
 from tests.support.databases import execute, migrate, opened, plain_engine
 from tests.support.django_site import entry_of
-from tests.support.marks import on_postgresql
+from tests.support.marks import on_postgresql, without_a_pooler
 from tests.support.servers import PgBouncer, PostgreSQL
 from tests.support.waiting import wait_until
 
 pytestmark = on_postgresql
-direct = pytest.mark.skipif(services.is_behind_a_pooler("postgresql"), reason="Nothing can listen.")
 PATIENCE = 20
 LISTENERS = (
     "SELECT pid FROM pg_locks JOIN pg_database ON oid = database"
@@ -111,7 +109,7 @@ WAYS = {
 }
 
 
-@direct
+@without_a_pooler
 @pytest.mark.parametrize("way", WAYS)
 def test_only_the_commit_of_a_near_one_off_wakes(task, migrated_url, listen, way):
     schedule_once(task, run_in=9999, run_key="far")
@@ -127,7 +125,7 @@ def test_only_the_commit_of_a_near_one_off_wakes(task, migrated_url, listen, way
             assert was_woken(listener) == is_kept
 
 
-@direct
+@without_a_pooler
 def test_a_fire_that_is_left_to_beat_wakes_it(task, migrated_url, listen):
     schedule, listener = create_schedule(task, "@yearly"), listen(migrated_url)
     fire = schedule.run_now()  # The caller sends this one.
@@ -141,7 +139,7 @@ def test_a_fire_that_is_left_to_beat_wakes_it(task, migrated_url, listen):
     assert [each.state for each in list_fires()] == ["unsent", "unsent"]
 
 
-@direct
+@without_a_pooler
 @pytest.mark.parametrize("driver", ["asyncpg", "psycopg_async"])
 def test_an_async_commit_wakes(task, migrated_url, listen, driver):
     pytest.importorskip(driver.removesuffix("_async"))
@@ -157,7 +155,7 @@ def test_an_async_commit_wakes(task, migrated_url, listen, driver):
     assert was_woken(listener)
 
 
-@direct
+@without_a_pooler
 def test_djangos_commit_wakes(project, migrated_url, listen):
     listener = listen(migrated_url)
     project.write(taskq_url=migrated_url).python(
@@ -174,7 +172,7 @@ def test_djangos_commit_wakes(project, migrated_url, listen):
     assert was_woken(listener)
 
 
-@direct
+@without_a_pooler
 def test_what_is_near_is_decided_at_the_commit(task, migrated_url, listen):
     listener = listen(migrated_url)
     with plain_engine(migrated_url).begin() as connection:
@@ -183,7 +181,7 @@ def test_what_is_near_is_decided_at_the_commit(task, migrated_url, listen):
     assert was_woken(listener)
 
 
-@direct
+@without_a_pooler
 def test_a_beat_that_sleeps_longer_is_woken_for_more(task, migrated_url, listen):
     listener = listen(migrated_url, longest_sleep=5)
     for run_at in (datetime.now(UTC) + timedelta(seconds=4), datetime(1971, 1, 1, tzinfo=UTC)):
@@ -191,7 +189,7 @@ def test_a_beat_that_sleeps_longer_is_woken_for_more(task, migrated_url, listen)
         assert was_woken(listener)
 
 
-@direct
+@without_a_pooler
 def test_each_store_of_a_database_wakes_its_own_beats(app, store_url, listen):
     listeners = {}
     for name in (None, 'Odd "50%" :name'):
@@ -204,7 +202,7 @@ def test_each_store_of_a_database_wakes_its_own_beats(app, store_url, listen):
         assert [each for each in listeners if was_woken(listeners[each])] == [name]
 
 
-@direct
+@without_a_pooler
 def test_nothing_is_sent_while_no_beat_listens(task, migrated_url, listen):
     listener = listen(migrated_url)
     listener._connection.execute(text("SELECT pg_advisory_unlock_all()"))
@@ -222,7 +220,7 @@ def test_tables_can_be_changed_in_the_transaction_where_no_beat_listens(task, mi
             connection.execute(text(ddl.format(table)))
 
 
-@direct
+@without_a_pooler
 def test_a_data_migration_changes_its_own_tables_and_wakes(task, migrated_url, listen):
     listener = listen(migrated_url)
     with plain_engine(migrated_url).begin() as connection:
@@ -253,7 +251,7 @@ def test_only_the_migration_needs_the_right_to_make_a_function(app, server, thro
     assert was_woken(listener)
 
 
-@direct
+@without_a_pooler
 def test_a_store_that_has_lost_its_triggers_is_reported(store_url, wake, caplog):
     migrate(store_url)
     execute(store_url, "DROP FUNCTION taskq_wake CASCADE")
@@ -304,7 +302,7 @@ def test_listening_resumes(app, server, through_driver, wake, caplog, monkeypatc
     assert [each.levelname for each in caplog.records if each.levelno > 20] == ["WARNING"]
 
 
-@direct
+@without_a_pooler
 def test_the_server_drops_a_frozen_listener(store_url, listen, monkeypatch):
     if execute(store_url, "SELECT current_setting('idle_session_timeout', true)") == [(None,)]:
         pytest.skip("Before PostgreSQL 14, only a full socket ends the session.")
@@ -314,7 +312,7 @@ def test_the_server_drops_a_frozen_listener(store_url, listen, monkeypatch):
     wait_until(lambda: not execute(store_url, LISTENERS), timeout=PATIENCE)
 
 
-@direct
+@without_a_pooler
 def test_a_stream_of_commits_is_heard_in_batches(task, migrated_url, wake, monkeypatch):
     monkeypatch.setattr("celery_taskq_beat.beat.waking._GAP", 0.2)
     alarm, rung = wake(migrated_url), []

@@ -57,14 +57,19 @@ def scratch_database(kind):
     """The URL of a new, empty database on the shared PostgreSQL or MySQL server."""
     name = f"taskq_test_{secrets.token_hex(6)}"
     url = make_url(services.require(kind)).set(database=name)
-    admin_url = services.admin_url_of(kind)
-    execute(admin_url, f"CREATE DATABASE {name}")
+    execute(services.admin_url_of(kind), f"CREATE DATABASE {name}")
     try:
         yield url.render_as_string(hide_password=False)
     finally:
-        if kind == "mysql":
-            _end_mysql_sessions(admin_url, name)
-        execute(admin_url, f"DROP DATABASE {name}{' WITH (FORCE)' if kind != 'mysql' else ''}")
+        drop_database(kind, name)
+
+
+def drop_database(kind, name):
+    """Ends its sessions too."""
+    admin_url, force = services.admin_url_of(kind), "" if kind == "mysql" else " WITH (FORCE)"
+    if kind == "mysql":
+        _end_mysql_sessions(admin_url, name)
+    execute(admin_url, f"DROP DATABASE IF EXISTS {name}{force}")
 
 
 def _end_mysql_sessions(admin_url, name):

@@ -3,6 +3,7 @@
 from sqlalchemy import make_url
 
 from celery_taskq_beat.store.engine.database import parse_url
+from tests.support import services
 
 THEIR_SCHEDULER = "django_celery_beat.schedulers:DatabaseScheduler"
 
@@ -56,6 +57,7 @@ def write_settings(project, url, *, with_admin=False, **more):
         "HOST": parsed.host or "",
         "PORT": parsed.port or "",
         "CONN_MAX_AGE": None,
+        "DISABLE_SERVER_SIDE_CURSORS": services.is_behind_a_pooler("postgresql"),
     }
     settings = {
         "SECRET_KEY": "not a secret",
