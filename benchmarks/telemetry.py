@@ -70,16 +70,15 @@ def measure(options):
                 seconds = on.stored_burst(store, options.due).seconds
                 ticks = on.project.runs("tick", pid=on.project.processes[-1].pid)
                 cpu, reporter = sum(t.tick for t in ticks), sum(t.reporter for t in ticks)
-                runs[name].append((seconds, cpu, 100 * reporter / cpu))
+                runs[name].append((seconds, 100 * reporter / cpu))
     median = {name: [*map(statistics.median, zip(*runs[name], strict=True))] for name in runs}
-    usual_seconds, usual_cpu, _ = median["extra absent"]
+    usual_seconds, _ = median["extra absent"]
     yield Figure("burst, extra absent", usual_seconds, "s")
     for name in _OFF:
-        yield Figure(f"telemetry's share of beat's CPU, {name}", median[name][2], "%", at_most=2)
+        yield Figure(f"telemetry's share of beat's CPU, {name}", median[name][1], "%", at_most=2)
     for name in _ON:
-        seconds, cpu, _ = median[name]
+        seconds, _ = median[name]
         yield Figure(f"burst with {name}, over one without", seconds / usual_seconds, "x")
-        yield Figure(f"CPU added to a fire by {name}", (cpu - usual_cpu) * 1e6 / options.due, "us")
 
 
 if __name__ == "__main__":
