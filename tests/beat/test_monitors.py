@@ -40,8 +40,9 @@ from celery.schedules import crontab
 def due_now(task, when, **more):
     return {"task": task, "schedule": when, "last_run_at": ago, **more}
 
-ago = datetime.now(UTC) - timedelta(minutes=11)
 app.conf.timezone = "Europe/Berlin"
+# In the app's zone, since Celery 5.3's crontab misses a slot when the two dates differ.
+ago = (datetime.now(UTC) - timedelta(minutes=11)).astimezone(app.timezone)
 app.conf.beat_schedule = {
     "Ten minutes": due_now("note", crontab(minute="*/10"), options={"headers": {"own": 1}}),
     "interval": due_now("note", 600),
