@@ -157,6 +157,7 @@ class Guard:
                 )
                 key_is_taken = blocking.is_key_taken(link, attempt.fire_id, case.idempotency_key)
                 verdict = rules.readmit(case, has_rival=has_rival, key_is_taken=key_is_taken)
+                case = case._replace(now=link.now())  # A rival may have ended since it was read.
             return self._enact(link, attempt, case, verdict)
 
     def _enact(self, link: Link, attempt: Attempt, case: Case, verdict: Verdict) -> Verdict:

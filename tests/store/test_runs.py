@@ -27,7 +27,7 @@ from celery_taskq_beat.worker.guard import Guard
 from celery_taskq_beat.worker.inline import run_inline
 from celery_taskq_beat.worker.keeper import Keeper, Ticket
 from tests.support.fires import SLOT, Outbox, delivery, new_fire
-from tests.support.marks import on_postgresql
+from tests.support.marks import on_postgresql, on_servers
 
 SUCCEEDED = Outcome("succeeded")
 
@@ -226,7 +226,7 @@ def test_the_keeper_renews_all_long_runs_in_two_statements_and_short_ones_in_non
     assert world.mark_lost() == 0
 
 
-@pytest.mark.parametrize("store_kind", ["postgresql", "mysql"])
+@on_servers
 def test_a_locked_run_stops_neither_other_leases_nor_claims(world):
     keeper, (locked, other, new) = Keeper(world.guard), [world.add() for _ in range(3)]
     granted(keeper, attempt := delivery(locked))
@@ -425,7 +425,7 @@ def test_a_claim_that_was_given_up_on_cannot_land_afterwards(world):
     granted(keeper, delivery(fire))
 
 
-@pytest.mark.parametrize("store_kind", ["postgresql", "mysql"])
+@on_servers
 def test_a_locked_fire_does_not_hold_up_the_note_of_what_a_worker_holds(world):
     locked, other = world.add(), world.add()
     with world.database.transaction() as locker, world.guard.database.connect() as link:
@@ -557,6 +557,23 @@ def test_late_fires_take_turns(world):
             actions = list(pool.map(world.start, attempts))
             assert sorted(actions) == ["run"] + ["wait"] * (len(attempts) - 1)
             world.guard.finish(attempts.pop(actions.index("run")), SUCCEEDED)
+
+
+@on_servers  # On SQLite, the rival's end would wait for the late fire's transaction.
+def test_a_late_fire_does_not_read_as_started_before_its_rival_ended(world, monkeypatch):
+    late = world.add("lonely")
+    world.clock.advance(hours=2)
+    rival = world.add("lonely")
+    attempt, has_started = world.running(rival), blocking.has_started
+
+    def after_the_rivals_end(*args):
+        world.clock.advance(seconds=1)
+        world.guard.finish(attempt, SUCCEEDED)
+        return has_started(*args)
+
+    monkeypatch.setattr(blocking, "has_started", after_the_rivals_end)
+    world.running(late)
+    assert world.row(late).started_at == world.row(rival).finished_at == world.clock.now()
 
 
 def test_a_fire_that_is_over_a_minute_from_late_is_not_suppressed(world):

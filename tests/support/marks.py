@@ -8,6 +8,7 @@ from tests.support import services
 on_sqlite = pytest.mark.parametrize("store_kind", ["sqlite"])
 on_postgresql = pytest.mark.parametrize("store_kind", ["postgresql"])
 on_mysql = pytest.mark.parametrize("store_kind", ["mysql"])
+on_servers = pytest.mark.parametrize("store_kind", ["postgresql", "mysql"])
 on_redis = pytest.mark.parametrize("broker_kind", ["redis"])
 on_rabbitmq = pytest.mark.parametrize("broker_kind", ["rabbitmq"])
 without_a_pooler = pytest.mark.skipif(
