@@ -9,7 +9,7 @@ from celery_taskq_beat import create_schedule, get_schedule
 from celery_taskq_beat.store.tables import schedules
 from tests.support.databases import execute
 from tests.support.inbox import Inbox
-from tests.support.marks import on_redis
+from tests.support.marks import on_redis, on_servers
 from tests.support.servers import free_port
 from tests.support.waiting import wait_until
 
@@ -106,7 +106,7 @@ def test_a_bad_setting_stops_beat_and_names_the_mend(project, settings, mend):
     assert PASSWORD not in beat.log
 
 
-@pytest.mark.parametrize("store_kind", ["postgresql", "mysql"])
+@on_servers
 def test_a_refused_login_is_reported_without_the_password(project, store_url):
     url = make_url(store_url).set(
         username="nobody_at_all", password=PASSWORD, database="no_such_db"

@@ -27,7 +27,7 @@ from celery_taskq_beat import (
 from celery_taskq_beat.model import SEND_LEASE
 from tests.support.databases import migrate, plain_engine
 from tests.support.deployment import Deployment
-from tests.support.marks import on_redis
+from tests.support.marks import on_redis, on_servers
 from tests.support.project import BEAT_READY
 from tests.support.waiting import wait_until
 
@@ -212,7 +212,7 @@ def test_a_disable_edit_or_delete_races_a_tick_and_stands(site, project):
         assert any(run.name == edited.name and run.args == ["new"] for run in runs)
 
 
-@pytest.mark.parametrize("store_kind", ["postgresql", "mysql"])  # SQLite has one writer.
+@on_servers  # SQLite has one writer.
 def test_a_callers_long_transaction_holds_up_no_other_fire(site, project, migrated_url):
     past = datetime.now(UTC) - timedelta(minutes=1)
     schedule_once(site.note, "unmoved", run_at=past, run_key="moved")

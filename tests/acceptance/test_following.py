@@ -12,6 +12,7 @@ import pytest
 from tests.admin import scene
 from tests.support import django_beat
 from tests.support.databases import execute, through_second_driver
+from tests.support.marks import on_servers
 from tests.support.project import BEAT_READY
 from tests.support.servers import free_port
 from tests.support.waiting import wait_until
@@ -114,7 +115,7 @@ def act_on(page, row_id, action):
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize("store_kind", ["postgresql", "mysql"])
+@on_servers
 @pytest.mark.parametrize("broker_kind", ["redis"])
 def test_switching_and_going_back(project, broker, store_kind, store_url):
     is_postgresql = store_kind == "postgresql"

@@ -9,7 +9,7 @@ import pytest
 from celery_taskq_beat import CronScheduleSpec, create_schedules, list_fires
 from celery_taskq_beat.beat.dispatch import BATCH
 from tests.support.inbox import STAMPED, Inbox, assert_one_task_id_a_slot, missing_seconds
-from tests.support.marks import on_redis
+from tests.support.marks import on_redis, on_servers
 from tests.support.project import BEAT_READY
 from tests.support.waiting import wait_until
 
@@ -78,7 +78,7 @@ def test_one_beat_is_killed_and_one_frozen_while_sending(project, inbox, app):
 
 
 @on_redis
-@pytest.mark.parametrize("store_kind", ["postgresql", "mysql"])  # SQLite cannot end a transaction.
+@on_servers  # SQLite cannot end a transaction.
 def test_a_beat_is_frozen_inside_its_claim(project, inbox, app):
     frozen, survivor = start_beats(project, {"WHILE_CLAIMING": "SIGSTOP"}, {"OTHERS": "1"})
     slot = store_burst(project, app)

@@ -10,7 +10,7 @@ from celery_taskq_beat import get_schedule, schedule_once
 from tests.support.brokers import ScratchBroker
 from tests.support.databases import migrate
 from tests.support.inbox import STAMPED, Inbox, assert_one_task_id_a_slot, missing_seconds
-from tests.support.marks import on_postgresql, on_redis
+from tests.support.marks import on_postgresql, on_redis, on_servers
 from tests.support.waiting import wait_until
 
 OUTAGE = 8  # seconds: longer than any of beat's timeouts
@@ -39,7 +39,7 @@ def test_beat_rides_out_the_broker(project, app, migrated_url, own_server, broke
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("store_kind", ["postgresql", "mysql"])
+@on_servers
 @on_redis
 def test_beat_rides_out_the_database(project, app, broker, own_server, store_kind, fault):
     server = own_server(store_kind)

@@ -28,7 +28,7 @@ from celery_taskq_beat.api.maintenance import reseal
 from celery_taskq_beat.store import tables
 from tests.support.databases import plain_engine
 from tests.support.manual import START, at, before_the_claim, run_sql
-from tests.support.marks import on_sqlite
+from tests.support.marks import on_servers, on_sqlite
 
 
 @pytest.fixture
@@ -271,7 +271,7 @@ def test_it_commits_or_rolls_back_with_the_caller(beat, engine, opened):
                 handle.refresh()
 
 
-@pytest.mark.parametrize("store_kind", ["postgresql", "mysql"])
+@on_servers
 def test_a_callers_long_transaction_holds_up_no_other_fire(beat, engine):
     keys = [f"{n:03}" for n in range(600)]
     schedule_many(OneOff("note", run_in=1, run_key=key) for key in keys)
@@ -311,7 +311,7 @@ def test_encryption_and_key_rotation(app, beat, caplog):
     assert "secret" not in caplog.text
 
 
-@pytest.mark.parametrize("store_kind", ["postgresql", "mysql"])
+@on_servers
 @pytest.mark.parametrize(
     "call",
     [

@@ -28,6 +28,7 @@ from celery_taskq_beat.runtime import Runtime
 from celery_taskq_beat.store import due, fires
 from celery_taskq_beat.store.tables import schedules
 from tests.support.manual import SteeredBroker
+from tests.support.marks import on_servers
 from tests.support.waiting import wait_until
 
 
@@ -60,7 +61,7 @@ def test_a_burst_goes_out_once_and_in_order(running, broker, store_kind):
     assert list(list_fires(state="unsent")) == []
 
 
-@pytest.mark.parametrize("store_kind", ["postgresql", "mysql"])
+@on_servers
 def test_an_outage_in_a_burst_leaves_two_batches_claimed_and_loses_none(running, broker):
     entries = schedule_many(OneOff("note", run_in=0) for _ in range(4 * BATCH))
     broker.answer = lambda _: Published([], [], BrokerUnavailable("It is down."), {})
@@ -80,7 +81,7 @@ def test_a_stop_in_a_burst_sees_every_claimed_batch_through(running, broker):
     assert [fire.state for fire in list_fires()] == ["sent"] * len(broker.sent)
 
 
-@pytest.mark.parametrize("store_kind", ["postgresql", "mysql"])
+@on_servers
 class TestSettling:
     @pytest.fixture
     def sent_when_settled(self, running, broker, monkeypatch):
@@ -128,7 +129,7 @@ class TestSettling:
         assert list(list_fires(state="unsent")) == []
 
 
-@pytest.mark.parametrize("store_kind", ["postgresql", "mysql"])
+@on_servers
 class TestManySchedules:
     @pytest.fixture
     def names(self, running):

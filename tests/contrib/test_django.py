@@ -14,7 +14,7 @@ from celery_taskq_beat.store.engine.database import parse_url
 from tests.support import services
 from tests.support.databases import execute, plain_engine
 from tests.support.django_site import SITE, entry_of
-from tests.support.marks import on_mysql
+from tests.support.marks import on_mysql, on_servers
 
 ODD = "p@ss:w/ord?#%41 &é+"
 NEW_YORK = {"TIME_ZONE": "America/New_York"}
@@ -95,7 +95,7 @@ print(url.get_driver_name(), connection.Database.__name__.lower())
     assert done.stdout.split()[-2:] == [driver, driver]
 
 
-@pytest.mark.parametrize("store_kind", ["postgresql", "mysql"])
+@on_servers
 def test_a_stale_snapshot_is_djangos_error_with_the_mend(project, migrated_url, store_kind):
     entry = entry_of(migrated_url)
     isolate = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"

@@ -26,7 +26,7 @@ from celery_taskq_beat.store.engine.database import parse_url
 from celery_taskq_beat.worker.guard import Guard
 from tests.support.fires import delivery
 from tests.support.manual import START, at, events, names, slots, statements
-from tests.support.marks import on_sqlite
+from tests.support.marks import on_servers, on_sqlite
 
 
 class Worker:
@@ -277,7 +277,7 @@ def test_rules_that_cannot_hold_are_refused(app, tasks):
             call()
 
 
-@pytest.mark.parametrize("store_kind", ["postgresql", "mysql"])
+@on_servers
 def test_a_callers_old_snapshot_lets_no_second_fire_through(beat, tasks, migrated_url):
     handle = create_schedule("note", "@daily", overlap="skip")
     engine = create_engine(parse_url(migrated_url), isolation_level="REPEATABLE READ")

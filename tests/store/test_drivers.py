@@ -25,11 +25,10 @@ from celery_taskq_beat.store.engine.database import Database, parse_url
 from celery_taskq_beat.store.tables import store
 from tests.support import services
 from tests.support.databases import execute, opened, plain_engine
-from tests.support.marks import on_mysql, on_postgresql
+from tests.support.marks import on_mysql, on_postgresql, on_servers
 from tests.support.waiting import wait_until
 
 LATER = datetime(2100, 1, 1, tzinfo=UTC)
-on_servers = pytest.mark.parametrize("store_kind", ["postgresql", "mysql"])
 
 
 def rename(link, name):

@@ -1,4 +1,3 @@
-import pytest
 from sqlalchemy import event
 
 from celery_taskq_beat import (
@@ -12,6 +11,7 @@ from celery_taskq_beat.store.reports import gauges
 from celery_taskq_beat.telemetry import gauges as beat_gauges
 from celery_taskq_beat.testing import ManualBeat
 from tests.support.databases import execute
+from tests.support.marks import on_servers
 from tests.support.waiting import wait_until
 
 FAILURES, DISABLED = "taskq.cron.consecutive_failures", "taskq.cron.disabled_schedules"
@@ -96,7 +96,7 @@ def test_a_provider_that_comes_after_the_start_is_served(beat, request):
     assert measured("taskq.beat.live") == {(): 1}
 
 
-@pytest.mark.parametrize("store_kind", ["postgresql", "mysql"])
+@on_servers
 def test_gauges_are_silent_in_an_outage(app, migrated_url, proxy_to, measured, monkeypatch, caplog):
     monkeypatch.setattr(beat_gauges, "STORE_TIMEOUT", 1)
     proxy = proxy_to(migrated_url)
