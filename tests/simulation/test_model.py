@@ -16,7 +16,7 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from tests.simulation import steps
 from tests.simulation.promises import Broken
 from tests.simulation.safeguards import BREAKS
-from tests.simulation.steps import Edit, Finish, Schedule, Start, Tick, Wait, Work
+from tests.simulation.steps import Edit, Fault, Finish, Schedule, Start, Tick, Wait, Work
 from tests.simulation.world import PENDING_TIMEOUT, World, rig
 from tests.support.marks import on_sqlite
 
@@ -88,6 +88,14 @@ def test_the_promises_hold_in_a_known_story(app, store_url, name):
     schedules, story = FOUND[name]
     with rig(app, store_url) as shared:
         assert World(shared, schedules).play(story).promises.runs
+
+
+def test_a_step_does_not_wait_for_the_one_that_is_held(app, store_url):
+    """If it did, the server would end the held transaction in a way that no story tells."""
+    story = [Tick(0, Fault("commit", 0, (Tick(1), Tick(2)))), Wait(60)]
+    with rig(app, store_url) as shared:
+        assert World(shared, [Schedule("plain", "allow")]).play(story).promises.runs
+        assert shared.faults.struck["commit", "others"]
 
 
 @on_sqlite

@@ -4,6 +4,7 @@ import logging
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
+from unittest.mock import patch
 
 from sqlalchemy import make_url
 
@@ -12,6 +13,7 @@ from celery_taskq_beat.beat.tick import Beat
 from celery_taskq_beat.model import UNFINISHED
 from celery_taskq_beat.publisher import BrokerUnavailable
 from celery_taskq_beat.runtime import Runtime
+from celery_taskq_beat.store.engine import dialects
 from celery_taskq_beat.testing import ManualClock
 from celery_taskq_beat.worker.guard import Guard
 from tests.simulation import steps, user
@@ -32,14 +34,15 @@ LONGEST_SETBACK = timedelta(seconds=59)
 def rig(app, url):
     """What stories share, since making it costs more than playing one."""
     store = ReusedStore(url)
-    app.conf.update(taskq_url=_impatient(url), taskq_pending_timeout=PENDING_TIMEOUT)
     app.task(name="plain", shared=False)(_body)
     app.task(name="singleton", shared=False, base=Actor, singleton=True)(_body)
-    clock = ManualClock(START)
-    Runtime(app, clock=clock).install()
-    runtimes = [Runtime(app, clock=clock) for _ in range(steps.BEATS)]
-    guards = [Guard(Runtime(app, clock=clock), f"worker-{n}", 30) for n in range(steps.WORKERS)]
     with ExitStack() as stack:
+        url = stack.enter_context(_impatient(url))
+        app.conf.update(taskq_url=url, taskq_pending_timeout=PENDING_TIMEOUT)
+        clock = ManualClock(START)
+        Runtime(app, clock=clock).install()
+        runtimes = [Runtime(app, clock=clock) for _ in range(steps.BEATS)]
+        guards = [Guard(Runtime(app, clock=clock), f"worker-{n}", 30) for n in range(steps.WORKERS)]
         for each in (*guards, *(runtime.database for runtime in runtimes)):
             stack.callback(each.close)
         faults = stack.enter_context(Faults())
@@ -52,16 +55,19 @@ def _body(token, made=False):
     """Never called: a run is the time between its `Start` and its `Finish`."""
 
 
+@contextmanager
 def _impatient(url):
     """The holder of a lock is in this same thread, so waiting for it would never end."""
     url = make_url(url)
     if url.get_backend_name() == "postgresql":
         for setting in ("lock_timeout = '5ms'", "synchronous_commit = off"):
             execute(url.render_as_string(False), f"ALTER DATABASE {url.database} SET {setting}")
-        return url
-    if url.get_backend_name() == "sqlite":
-        return url.update_query_dict({"timeout": "0"})
-    return url.update_query_dict({"init_command": "SET SESSION innodb_lock_wait_timeout = 0"})
+        yield url
+    elif url.get_backend_name() == "sqlite":
+        yield url.update_query_dict({"timeout": "0"})
+    else:  # The store sets this limit on each of its connections, whatever the URL says.
+        with patch.object(dialects, "_lock_seconds", return_value=0):
+            yield url
 
 
 class World(logging.Handler):
