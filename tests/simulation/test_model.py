@@ -22,7 +22,7 @@ from tests.support.marks import on_sqlite
 
 SEED = int(os.environ.get("TASKQ_MODEL_SEED", "1"))
 IS_LONG = "TASKQ_MODEL_STORIES" in os.environ
-STORIES = {"sqlite": 100, "postgresql": 40, "mysql": 30}
+STORIES = {"sqlite": 40, "postgresql": 20, "mysql": 20}  # `tox -e simulation` plays more.
 
 
 def search(app, url, stories, phases):
