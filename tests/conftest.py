@@ -22,7 +22,6 @@ from tests.support.databases import (
     DATABASES,
     ReusedStore,
     drop_database,
-    has_second_driver,
     migrate,
     opened,
     scratch_database,
@@ -32,7 +31,7 @@ from tests.support.project import Project
 from tests.support.proxy import Proxy
 from tests.support.servers import SERVERS
 
-pytest_plugins = ["tests.support.fixtures"]
+pytest_plugins = ["tests.support.fixtures", "tests.support.selection"]
 
 LOG_TAIL = 6000
 
@@ -55,39 +54,6 @@ def pytest_generate_tests(metafunc):
     is_wanted = test.get_closest_marker("each_driver") or test.nodeid.startswith("tests/store/")
     if is_wanted and "through_driver" in metafunc.fixturenames:
         metafunc.parametrize("through_driver", ["first_driver", "second_driver"], indirect=True)
-
-
-def pytest_addoption(parser):
-    parser.addoption(
-        "--one-database",
-        action="store_true",
-        help="leave out MySQL, second drivers, and SQLite where a test also runs on PostgreSQL",
-    )
-
-
-def on_one_database(items):
-    names = {item.nodeid for item in items}
-
-    def is_a_repeat(item):
-        test, _, case = item.nodeid.partition("[")
-        on_postgresql = f"{test}[{case.replace('sqlite', 'postgresql')}"
-        has_a_twin = "sqlite" in case and on_postgresql in names
-        return has_a_twin or "mysql" in case or "second_driver" in case
-
-    return [item for item in items if not is_a_repeat(item)]
-
-
-def pytest_collection_modifyitems(config, items):
-    def is_a_repeat(item):
-        given = item.callspec.params if hasattr(item, "callspec") else {}
-        is_second = given.get("through_driver") == "second_driver"
-        return is_second and not has_second_driver(given.get("store_kind"))
-
-    items[:] = [item for item in items if not is_a_repeat(item)]
-    if config.getoption("--one-database"):
-        items[:] = on_one_database(items)
-    # The longest tests go first, or the run would end with one of them alone.
-    items.sort(key=lambda item: not item.nodeid.startswith("tests/simulation/"))
 
 
 def pytest_collection_finish():

@@ -29,5 +29,6 @@ zone_rules    other rules for a time zone
 
 Anywhere:
 marks         one database, broker or Celery instead of each
+selection     the databases that a run covers, and the order of tests
 waiting       `wait_until`
 """
