@@ -10,14 +10,17 @@ from celery_taskq_beat.settings import read_settings
 from celery_taskq_beat.testing import ManualBeat
 from tests.support import django_beat
 
+# One test here runs dozens of cases, so the tight limit is on each case.
+CASE_TIMEOUT = 60
+pytestmark = pytest.mark.timeout(600)
+
 
 def run_cases(project, url, *arguments, **settings):
     shutil.copy(Path(__file__).with_name("following_cases.py"), project.folder)
     django_beat.write_settings(project, url, **settings)
     environment = {"CASES_STORE": url, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    project.run(
-        "-m", "pytest", "-q", "--tb=short", "following_cases.py", *arguments, env=environment
-    )
+    options = ["-q", "--tb=short", "-p", "pytest_timeout", f"--timeout={CASE_TIMEOUT}", *arguments]
+    project.run("-m", "pytest", "following_cases.py", *options, env=environment, timeout=None)
 
 
 def test_following(project, store_kind, store_url):
