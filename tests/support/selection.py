@@ -1,15 +1,16 @@
-"""A pytest plugin that chooses the databases that each test runs on, and the order of tests."""
+"""A pytest plugin that chooses the servers that each test runs on, and the order of tests."""
 
 from collections import defaultdict
 from zlib import crc32
 
 from tests.support.databases import has_second_driver
 
-_ON_EACH = (
-    "tests/store/",
-    "tests/simulation/",
-    "tests/acceptance/test_rolling_upgrade.py",
-)
+# For each parameter, the tests that are about it, and so run on each of its values.
+_SUBJECT_OF = {
+    "store_kind": ("tests/store/", "tests/simulation/", "tests/acceptance/test_rolling_upgrade.py"),
+    "through_driver": ("tests/store/test_drivers.py", "tests/store/test_listening.py"),
+    "broker_kind": ("tests/publisher/",),
+}
 
 
 def pytest_addoption(parser):
@@ -19,9 +20,9 @@ def pytest_addoption(parser):
         help="leave out MySQL, second drivers, and SQLite where a test also runs on PostgreSQL",
     )
     parser.addoption(
-        "--databases-in-turn",
+        "--in-turn",
         action="store_true",
-        help="run each case on one of its databases, unless the database is what it tests",
+        help="run each case on one database, driver and broker, unless that is what it tests",
     )
 
 
@@ -37,14 +38,15 @@ def on_one_database(items):
     return [item for item in items if not is_a_repeat(item)]
 
 
-def on_databases_in_turn(items):
+def in_turn(items):
     cases = defaultdict(list)
     for item in items:
-        kind = parameters_of(item).get("store_kind")
-        needs_each = item.nodeid.startswith(_ON_EACH) or item.get_closest_marker("each_driver")
         test, _, case = item.nodeid.partition("[")
-        cases[test + (case.replace(kind, "") if kind and not needs_each else case)].append(item)
-    # Chosen by name, so that adding a test does not move the others to another database.
+        for parameter, about_it in _SUBJECT_OF.items():
+            if not (test.startswith(about_it) or item.get_closest_marker("each_driver")):
+                case = case.replace(parameters_of(item).get(parameter, ""), "")
+        cases[test + case].append(item)
+    # Chosen by name, so that adding a test does not move the others to another server.
     chosen = {twins[crc32(name.encode()) % len(twins)] for name, twins in cases.items()}
     return [item for item in items if item in chosen]
 
@@ -62,7 +64,7 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if not is_a_repeat(item)]
     if config.getoption("--one-database"):
         items[:] = on_one_database(items)
-    if config.getoption("--databases-in-turn"):
-        items[:] = on_databases_in_turn(items)
+    if config.getoption("--in-turn"):
+        items[:] = in_turn(items)
     # The longest tests go first, or the run would end with one of them alone.
     items.sort(key=lambda item: not item.nodeid.startswith("tests/simulation/"))
