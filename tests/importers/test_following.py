@@ -10,9 +10,7 @@ from celery_taskq_beat.settings import read_settings
 from celery_taskq_beat.testing import ManualBeat
 from tests.support import django_beat
 
-# One test here runs dozens of cases, so the tight limit is on each case.
 CASE_TIMEOUT = 60
-pytestmark = pytest.mark.timeout(600)
 
 
 def run_cases(project, url, *arguments, **settings):
@@ -23,6 +21,7 @@ def run_cases(project, url, *arguments, **settings):
     project.run("-m", "pytest", "following_cases.py", *options, env=environment, timeout=None)
 
 
+@pytest.mark.timeout(600)  # It runs dozens of cases, and each has its own limit.
 def test_following(project, store_kind, store_url):
     """Every case runs on PostgreSQL. Those that depend on SQL run on the others too."""
     with_own_sql = "each_kind or deletes or open_transaction or bad_row or an_import or switch"
